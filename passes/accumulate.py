@@ -54,7 +54,8 @@ def accumulate(graph: Graph, count: int) -> Graph:
     outputs = []
     for port, result in zip(graph.outputs, results):
         with b.at(_origin(port)):
-            outputs.append(replace(port, value=_restacked(b, port, b.cast(result, port.type.dtype), False)))
+            result = _restacked(b, port, result if port.follows else b.cast(result, port.type.dtype), False)
+            outputs.append(replace(port, value=result, type=result.type))
     return Graph(graph.mesh, (*inputs, shares), b.nodes, tuple(outputs))
 
 

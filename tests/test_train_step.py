@@ -128,6 +128,74 @@ def test_in_bf16_the_weights_and_their_moments_stay_f32():
     np.testing.assert_allclose(state.weights["linear.w"], 1 - 1e-5, rtol=1e-6)  # a step that bf16 would lose
 
 
+def run_steps(trainer, state, batches, steps):
+    for done in range(steps):
+        state, result = trainer.compiled(state, *trainer.arguments(batches, done))
+    return state, result
+
+
+NARROW = """
+    mesh d = 2
+    input x: f32[4, 7]
+    param w: bf16[7] on [d] = ones
+    param v: f32[] = ones
+    output loss = sum(x * cast(w, f32)) + v
+"""
+
+
+@pytest.mark.parametrize(("name", "rule"), [("adamw", optax.adam(1e-3, b2=0.95)), ("adafactor", optax.adafactor(1e-3))])
+def test_updates_too_small_for_a_narrow_param_add_up_in_its_master_copy(name, rule):
+    model, x = spmdpart.compile(NARROW), np.arange(28.0).reshape(4, 7) - 14
+    trainer = Trainer(model, Settings((Phase(1, 1e-3, 1e-3),), optimizer=name, clip=0))
+    state, _ = run_steps(trainer, trainer.start(model.init(0)), [{"x": x}], 30)
+    w = jnp.ones(7)
+    moments = rule.init(w)
+    for _ in range(30):
+        update, moments = rule.update(jnp.asarray(x.sum(0)), moments, w)
+        w += update
+    assert list(state.moments["master"]) == ["w"]
+    np.testing.assert_allclose(state.moments["master"]["w"], w, rtol=1e-5)
+    np.testing.assert_array_equal(state.weights["w"], w.astype(jnp.bfloat16))
+    assert trainer.model.report()["predicted"]["memory"]["optimizer"] == 4 * 3 * 4 + 2 * 4
+
+
+def test_accumulated_gradients_of_a_narrow_param_reach_the_optimiser_unrounded():
+    model = spmdpart.compile(NARROW.replace("sum(", "28 * mean("))
+    trainer = Trainer(model, Settings((Phase(1, 1e-3, 1e-3),), clip=0, accumulate=2))
+    batches = [{"x": np.full((4, 7), x)} for x in (128, 0.125)]
+    state, _ = run_steps(trainer, trainer.start(model.init(0)), batches, 1)
+    np.testing.assert_allclose(state.moments["mu"]["w"], 0.1 * 256.25, rtol=1e-6)
+
+
+def test_params_that_no_gradient_reaches_stay_as_they_are_and_have_no_state():
+    model = spmdpart.compile("""
+        input x: f32[4, 8]
+        param unused: bf16[8]
+        param chooser: f32[8, 8]
+        h, side = x * (x @ chooser > 0), 0.0
+        repeat layer in 2 {
+            param stopped: f32[8, 8]
+            param watched: f32[8]
+            param w: f32[8, 8]
+            h, side = h @ stop_gradient(stopped) @ w, side + sum(watched * h)
+        }
+        output side
+        output loss = mean(h * h)
+    """)
+    trainer = Trainer(model, Settings((Phase(1, 0.1, 0.1),), weight_decay=0.5))
+    before = jax.device_get(model.init(0))
+    state, _ = run_steps(trainer, trainer.start(before), [{"x": np.ones((4, 8))}], 2)
+    assert [name for name in before if not np.array_equal(before[name], state.weights[name])] == ["layer.w"]
+    assert {kind: list(group) for kind, group in state.moments.items()} == {"mu": ["layer.w"], "nu": ["layer.w"]}
+    assert trainer.model.report()["predicted"]["memory"]["optimizer"] == 2 * before["layer.w"].nbytes
+
+
+def test_a_loss_whose_gradient_reaches_no_param_is_refused():
+    model = spmdpart.compile("input x: f32[4]\nparam w: f32[4]\noutput loss = sum(x * stop_gradient(w))")
+    with pytest.raises(spmdpart.Error, match="reaches no param"):
+        Trainer(model, Settings((Phase(1, 0.1, 0.1),)))
+
+
 def test_the_example_of_a_users_own_loop_learns_in_donated_buffers(capsys):
     example = runpy.run_module("spmdpart.examples.own_loop")
     first, *_, last = (float(line.split()[-1]) for line in capsys.readouterr().out.splitlines())

@@ -14,7 +14,7 @@ from spmdpart.ir.ops.control import Scan
 from spmdpart.ir.ops.elementwise import Elementwise
 from spmdpart.ir.ops.indexing import Scatter
 from spmdpart.ir.source import Span
-from spmdpart.ir.types import F32
+from spmdpart.ir.types import F32, DType
 
 Kind = Literal["weights", "optimizer", "gradients", "activations"]
 KINDS: tuple[Kind, ...] = ("weights", "optimizer", "gradients", "activations")
@@ -44,6 +44,11 @@ class Moment(NamedTuple):
         return sum(self.bytes.values())
 
 
+def optimizer_bytes(dtype: DType, optimizer_state: int) -> int:
+    """For one trained weight: the optimiser's f32 numbers, and an f32 master copy if the weight is narrower."""
+    return (optimizer_state + (dtype.itemsize < F32.itemsize)) * F32.itemsize
+
+
 class Timeline:
     """A moment for each node, in the order of `walk`, so that a loop's body appears once."""
 
@@ -58,8 +63,8 @@ class Timeline:
         trained = {port.follows for port in graph.outputs}
         for port in graph.inputs:
             self._hold(port.value, port.name, port.span, "weights" if port.kind == "param" else "activations")
-            if optimizer_state and port.kind == "param" and port.name in trained:
-                bytes = optimizer_state * port.value.type.size * F32.itemsize
+            bytes = port.value.type.size * optimizer_bytes(port.type.dtype, optimizer_state)
+            if bytes and port.kind == "param" and port.name in trained:
                 self.buffers.append(Buffer(f"optimizer:{port.name}", port.value, bytes, "optimizer", port.span, 0, 0))
         self._arguments = set(self.buffers)
         self._block(graph.nodes)

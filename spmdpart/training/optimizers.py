@@ -11,13 +11,16 @@ import optax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from spmdpart.ir.graph import Port
+from spmdpart.ir.types import F32
 from spmdpart.model import Model
 from spmdpart.training.settings import Settings
 from spmdpart.training.tensors import Tensors, abstract, logical_sharding, padded_like, unpadded
 
-# For each kind of statistic, such as Adam's "mu", a tensor for each param. Unlike optax's own state, this form does not
-# depend on how its transformations nest, so checkpoints outlive its releases.
+# For each kind of statistic, such as Adam's "mu", a tensor for each trained param. Unlike optax's own state, this form
+# does not depend on how its transformations nest, so checkpoints outlive its releases.
 Moments = dict[str, Tensors]
+# The group with an f32 copy of each narrower param, in which updates add up that the param's own type would round away.
+MASTER = "master"
 KINDS = {"adamw": ("mu", "nu"), "adafactor": ("v", "v_row", "v_col")}
 # Adafactor's means drop a param's largest dimension and its second largest.
 DROPPED = {"v_row": -1, "v_col": -2}
@@ -36,11 +39,12 @@ def schedule(settings: Settings) -> Callable[[Any], Any]:
 
 
 class Optimizer:
-    """It updates the model's float params in f32. `abstract` has the shapes and shardings of its moments."""
+    """It updates, in f32, the params whose gradients the model gives. `abstract` describes its moments."""
 
     def __init__(self, model: Model, settings: Settings) -> None:
         self.model, self.settings, self.rate = model, settings, schedule(settings)
-        self.ports = {n: p for n, p in model.inputs.items() if p.kind == "param" and p.type.dtype.is_float}
+        self.ports = {port.follows: model.inputs[port.follows] for port in model.outputs.values() if port.follows}
+        self._narrow = [name for name, port in self.ports.items() if port.type.dtype.itemsize < F32.itemsize]
         decay, decays = settings.weight_decay, list(map(_decays, self.ports.values()))
         if settings.optimizer == "adamw":
             rule = optax.adamw(self.rate, b1=0.9, b2=0.95, weight_decay=decay, mask=decays)
@@ -48,11 +52,16 @@ class Optimizer:
             shrink = optax.add_decayed_weights(lambda done: -decay * self.rate(done), decays)
             rule = optax.chain(optax.adafactor(self.rate), *[shrink] * bool(decay))
         self.rule = optax.chain(optax.clip_by_global_norm(settings.clip), rule) if settings.clip else rule
-        logical = [jax.ShapeDtypeStruct(port.type.shape, jnp.float32) for port in self.ports.values()]
+        logical = {name: jax.ShapeDtypeStruct(port.type.shape, jnp.float32) for name, port in self.ports.items()}
+        state = jax.eval_shape(self.rule.init, list(logical.values()))
         self.abstract: Moments = {
             kind: {name: self._abstract(kind, name, x) for name, x in tensors.items()}
-            for kind, tensors in self._moments(jax.eval_shape(self.rule.init, logical)).items()
+            for kind, tensors in self._moments(state, logical).items()
         }
+
+    def start(self, weights: Tensors) -> Moments:
+        zeros: Moments = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), self.abstract)
+        return zeros | self._masters(optax.tree.cast(weights, jnp.float32))
 
     def update(self, params: Tensors, gradients: Tensors, moments: Moments, done: jax.Array) -> tuple[Tensors, Moments]:
         """Zeros in the padding change neither a norm nor AdamW, but Adafactor's means must not count them."""
@@ -63,15 +72,21 @@ class Optimizer:
             wide: list[Any] = optax.tree.cast([tensors[name] for name in self.ports], jnp.float32)
             return unpadded(wide) if takes_means else wide
 
-        weights = listed(params)
-        state = optax.tree.set(self.rule.init(weights), count=done, **{kind: listed(x) for kind, x in moments.items()})
+        weights = listed(params | moments.get(MASTER, {}))
+        statistics = {kind: listed(moments[kind]) for kind in KINDS[self.settings.optimizer]}
+        state = optax.tree.set(self.rule.init(weights), count=done, **statistics)
         updates, state = self.rule.update(listed(gradients), state, weights)
-        results = dict(zip(self.ports, optax.apply_updates(weights, updates))), self._moments(state)
+        updated = dict(zip(self.ports, optax.apply_updates(weights, updates)))
+        results = updated, self._moments(state, updated)
         updated, moments = padded_like(results, (params, moments)) if takes_means else results
         return optax.tree.cast_like(updated, params), moments
 
-    def _moments(self, state: Any) -> Moments:
-        return {kind: dict(zip(self.ports, optax.tree.get(state, kind))) for kind in KINDS[self.settings.optimizer]}
+    def _moments(self, state: Any, weights: Tensors) -> Moments:
+        statistics = {kind: optax.tree.get(state, kind) for kind in KINDS[self.settings.optimizer]}
+        return {kind: dict(zip(self.ports, tensors)) for kind, tensors in statistics.items()} | self._masters(weights)
+
+    def _masters(self, weights: Tensors) -> Moments:
+        return {MASTER: {name: weights[name] for name in self._narrow}} if self._narrow else {}
 
     def _abstract(self, kind: str, name: str, x: jax.ShapeDtypeStruct) -> Any:
         port = self.ports[name]

@@ -16,6 +16,7 @@ from spmdpart.ir.source import Error
 from spmdpart.model import Model
 from spmdpart.passes.accumulate import SHARES, accumulate
 from spmdpart.passes.derive import gradient_name, with_gradients
+from spmdpart.passes.frozen import trained_params
 from spmdpart.report import too_large
 from spmdpart.runtime.devices import require_peak
 from spmdpart.training.batches import label_count
@@ -49,7 +50,12 @@ class Trainer:
         graph = with_gradients(forward.stages.elaborated, settings.loss)
         if not any(port.follows for port in graph.outputs):
             raise Error("the program has no float param to train", help="declare its weights with `param`")
-        graph = replace(graph, outputs=(*_reported(graph, settings.loss), *filter(_is_update, graph.outputs)))
+        reported = {port.name: port for port in _reported(graph, settings.loss)}
+        if not (trained := trained_params(forward.stages.elaborated, reported[settings.loss].value)):
+            fix = "make it depend on a param, and not only through stop_gradient or integers"
+            raise Error(f"the gradient of {settings.loss} reaches no param", reported[settings.loss].span, help=fix)
+        updates = [port for port in graph.outputs if port.kind == "state" or port.follows in trained]
+        graph = replace(graph, outputs=(*reported.values(), *updates))
         graph = accumulate(graph, settings.accumulate) if settings.accumulate > 1 else graph
         stages = forward.stages.with_graph(graph)
         if stages.target.memory and stages.overflow:
@@ -64,11 +70,8 @@ class Trainer:
 
     def start(self, weights: Tensors) -> State:
         """The state before the first step. It takes over the buffers of `weights`."""
-
-        def zeros() -> Any:
-            return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), self.abstract.moments)
-
-        return State(self.model.place(weights), jax.jit(zeros, out_shardings=shardings(self.abstract.moments))())
+        weights = self.model.place(weights)
+        return State(weights, jax.jit(self.optimizer.start, out_shardings=shardings(self.abstract.moments))(weights))
 
     def arguments(self, microbatches: Sequence[Arrays], done: int, stop: bool = False) -> tuple[Any, ...]:
         """What `compiled` takes after the state, for the step that follows `done` others."""

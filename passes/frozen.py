@@ -1,0 +1,28 @@
+"""Which params the gradient of a loss reaches. The others are frozen."""
+
+from collections.abc import Sequence
+
+from spmdpart.ir.graph import Graph, Node, Value
+from spmdpart.ir.ops.control import StopGradient
+from spmdpart.ir.ops.elementwise import Elementwise
+from spmdpart.ir.rewrite import Rewriter
+from spmdpart.passes.prune import live_nodes
+
+_NO_GRADIENT = StopGradient(), Elementwise("floordiv")
+
+
+def trained_params(graph: Graph, loss: Value) -> set[str]:
+    """Cut the graph wherever a gradient stops, and see which params the loss still needs.
+
+    sum(x @ stop_gradient(v) @ w)  ->  {"w"}
+    """
+
+    class Cutting(Rewriter):
+        def rewrite(self, node: Node) -> Sequence[Value]:
+            stops = node.op in _NO_GRADIENT
+            return [Value(x.type) if stops or not x.dtype.is_float else x for x in super().rewrite(node)]
+
+    cut = Cutting()
+    cut.visit(graph.nodes)
+    _, needed = live_nodes(cut.b.nodes, [cut(loss)])
+    return {p.name for p in graph.inputs if p.kind == "param" and p.type.dtype.is_float and p.value in needed}

@@ -5,11 +5,14 @@ import re
 from pathlib import Path
 from typing import Unpack
 
+from spmdpart.grammar.digest import digest
 from spmdpart.grammar.parser import read_source
-from spmdpart.hub.checkpoint import Checkpoint
+from spmdpart.grammar.statements import LIBRARY
+from spmdpart.hub.checkpoint import MODELS, WEIGHTS, Checkpoint
 from spmdpart.hub.model import PretrainedModel
 from spmdpart.ir.source import Error, Source, suggestion
 from spmdpart.model import Model, Options, build
+from spmdpart.text import read_text
 
 Name = str | os.PathLike[str]
 
@@ -30,6 +33,36 @@ def find_source(path: Name, program: Name | None = None) -> tuple[Source, Path]:
         file = find_program(path)
         return read_source(file), file.parent
     return find_checkpoint(path).source(None if program is None else Path(program))
+
+
+def identify(path: Name, program: Name | None = None) -> tuple[str, str | None]:
+    """The digest of what `load` compiles, and the name of the bundled program that it is, if it is one."""
+    source, directory = find_source(path, program)
+    own, name = digest(source, directory), Path(source.name).stem
+    file = examples().get(name, MODELS / f"{name}.spmd")
+    is_bundled = file.is_file() and (str(file) == source.name or digest(read_source(file), file.parent) == own)
+    return own, name if is_bundled else None
+
+
+def files_of(path: Name, program: Name | None = None) -> list[Path]:
+    """The files that `load` and its model read, and those that they would read in their place if they existed."""
+    if program is None and not _is_checkpoint(path):
+        return _with_imports(find_program(path))
+    checkpoint = find_checkpoint(path)
+    folder = checkpoint.require("config.json").parent
+    index = folder / f"{WEIGHTS}.index.json"
+    shards = re.findall(r'"([^"/]+)"\s*[,}]', read_text(index)) if index.is_file() else []
+    files = [*folder.glob("*.json"), *(folder / name for name in {WEIGHTS, *shards})]
+    return [*files, *_with_imports(Path(program or checkpoint.program()))]
+
+
+def _with_imports(program: Path) -> list[Path]:
+    """A search of the text is far quicker than parsing it, and at worst finds a name too many."""
+    files = [program]
+    for file in files:
+        names = re.findall(r"\b(?:import|include)[\s\\]+(\w+)", read_text(file)) if os.path.isfile(file) else []
+        files += {folder / f"{name}.spmd" for name in names for folder in (program.parent, LIBRARY)} - {*files}
+    return files
 
 
 def examples() -> dict[str, Path]:

@@ -6,8 +6,10 @@ import signal
 import time
 from pathlib import Path
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 from training_support import PROGRAM, log, losses, problem, saved_steps, spawn, train
 
 from spmdpart.grammar.digest import digest
@@ -100,6 +102,19 @@ def test_adafactor_resumes_on_another_mesh(tmp_path):
     np.testing.assert_allclose(losses(tmp_path / "run"), wanted, rtol=1e-5)
 
 
+def test_master_weights_are_resumed_and_serve_a_wider_program_while_an_export_has_the_programs_type(tmp_path):
+    program = "mesh model = 2\nconst T = bf16\ninput x: f32[2, 6]\nparam w: T[3] on [model] = ones\n"
+    command = [*problem(tmp_path, program + "output loss = sum(cast(w, f32)) + sum(x)"), "--phase", "6:1e-4:1e-4"]
+    del command[4:6]  # the rate
+    out, file = tmp_path / "run", tmp_path / "w.safetensors"
+    assert train(command, out, "--stop-after", 3) == 0
+    assert train(command, out, "--resume", "--mesh", "model=4", "--export", file) == 0
+    assert load_file(file)["w"].dtype == jnp.bfloat16 and (load_file(file)["w"] == 1).all()
+    wider = "--set", "T=f32", "--weights", out, "--stop-after", 0, "--export", tmp_path / "wide.npz"
+    assert train(command, tmp_path / "wide", *wider) == 0
+    np.testing.assert_allclose(np.load(tmp_path / "wide.npz")["w"], 1 - 6e-4, rtol=1e-6)
+
+
 def test_a_checkpoint_of_format_1_still_resumes(command, unbroken, tmp_path):
     shutil.copytree(FORMAT_1, tmp_path, dirs_exist_ok=True)
     assert_resumes(command, tmp_path, unbroken)
@@ -148,5 +163,5 @@ def test_a_damaged_or_newer_checkpoint_is_named(command, tmp_path, capsys):
         file.write_bytes(file.read_bytes()[:20])
     assert train(command, tmp_path, "--resume") == 2 and "cannot read" in capsys.readouterr().err
     record = tmp_path / "checkpoints" / "3" / "record" / "metadata"
-    record.write_text(json.dumps({"format": 2}))
-    assert train(command, tmp_path, "--resume") == 2 and "has the format 2" in capsys.readouterr().err
+    record.write_text(json.dumps({"format": 3}))
+    assert train(command, tmp_path, "--resume") == 2 and "has the format 3" in capsys.readouterr().err

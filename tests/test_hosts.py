@@ -18,7 +18,7 @@ def pair():
     """Starts a command in two processes, which find each other by flags or as the tasks of a Slurm job."""
     processes = []
 
-    def start(*words, slurm=False):
+    def start(*words, slurm=False, own=lambda rank: ()):
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
         for rank in "01":
@@ -29,7 +29,7 @@ def pair():
                 processes.append(spawn(*words, "--distributed", JAX_NUM_CPU_DEVICES="4", **environment))
             else:
                 processes.append(
-                    spawn(*words, "--coordinator", f"127.0.0.1:{port}", "--processes", 2, "--process", rank)
+                    spawn(*words, *own(rank), "--coordinator", f"127.0.0.1:{port}", "--processes", 2, "--process", rank)
                 )
         return processes[-2:]
 
@@ -74,6 +74,20 @@ def test_ctrl_c_in_one_process_stops_both_and_one_alone_can_go_on(pair, tmp_path
     train(command, out, "--resume", "--stop-after", last, "--mesh", "data=1,model=1")
     train(command, tmp_path / "one", "--stop-after", last)
     np.testing.assert_allclose(losses(out), losses(tmp_path / "one"), rtol=1e-3)
+
+
+def test_processes_that_share_no_folder_are_told_before_the_first_step(pair, tmp_path):
+    processes = pair(*problem(tmp_path), own=lambda rank: ["--out", tmp_path / rank])
+    for process in processes:
+        assert "must see the same --out" in process.communicate(timeout=120)[1] and process.returncode == 2
+    assert not log(tmp_path / "0") and not (tmp_path / "1").exists()
+
+
+def test_two_processes_overwrite_a_run(pair, tmp_path):
+    command, out = [*problem(tmp_path), "--steps", "4"], tmp_path / "run"
+    train(command, out)
+    finish(pair(*command, "--out", out, "--overwrite", "--weights", out, "--steps", 3, "--save-every", 2))
+    assert saved_steps(out) == [2, 3] and len(log(out)) == 3
 
 
 def test_run_detects_a_cluster_and_collects_uneven_outputs(pair, tmp_path):

@@ -79,7 +79,7 @@ def test_a_run_is_overwritten_only_on_request_and_never_while_it_trains(tmp_path
     command, out = problem(tmp_path), tmp_path / "run"
     train(command, out, "--steps", 5, "--held-out", 0)
     assert train(command, out, "--steps", 2) == 2 and "already holds a run" in capsys.readouterr().err
-    other = RunFolder(out)
+    other = RunFolder(str(out))
     other.claim("resume")
     assert train(command, out, "--overwrite") == 2 and "another process" in capsys.readouterr().err
     other.close()

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from importlib import import_module
 from typing import NoReturn
 
+from spmdpart.cli.paths import check_outputs
 from spmdpart.ir.source import Error
 
 COMMANDS = {
@@ -81,5 +82,7 @@ def _run(words: list[str]) -> int:
         parser.parse_args(words[:1] or ["--help"])  # which ends in the help, or in an error
     command, module = commands[words[0]], import_module(f"spmdpart.cli.{words[0]}")
     module.add_arguments(command)
-    status: int = module.run(command.parse_intermixed_args(words[1:]))
+    args = command.parse_intermixed_args(words[1:])
+    check_outputs(args)
+    status: int = module.run(args)
     return status

@@ -1,11 +1,13 @@
 from argparse import ArgumentParser, Namespace
-from pathlib import Path
 
 from spmdpart.cli.options import positive
+from spmdpart.cli.paths import local_file
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("-o", "--out", type=Path, metavar="FILE", help="write the profile here, for --hardware FILE")
+    parser.add_argument(
+        "-o", "--out", type=local_file, metavar="FILE", help="write the profile here, for --hardware FILE"
+    )
     parser.add_argument("--devices", type=positive, metavar="N", help="how many to use (default: all, or 8 fake ones)")
 
 

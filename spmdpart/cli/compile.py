@@ -1,14 +1,14 @@
 from argparse import ArgumentParser, Namespace
-from pathlib import Path
 
 from spmdpart.atomic import write_or_print
 from spmdpart.cli.options import add_program, load_model
+from spmdpart.cli.paths import local_file
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     add_program(parser)
     parser.add_argument(
-        "-o", "--out", type=Path, metavar="FILE.py", help="where to write it (default: standard output)"
+        "-o", "--out", type=local_file, metavar="FILE.py", help="where to write it (default: standard output)"
     )
 
 

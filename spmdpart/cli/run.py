@@ -1,16 +1,16 @@
 import time
 from argparse import ArgumentParser, Namespace
-from pathlib import Path
 
 from spmdpart.cli.hosts import add_hosts, join_hosts
 from spmdpart.cli.options import add_program, load_model
+from spmdpart.cli.paths import local_file
 from spmdpart.cli.values import add_values, check_destination, gather_values
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     add_program(parser)
     add_values(parser)
-    parser.add_argument("--out", type=Path, metavar="FILE", help="save the outputs as .npz or .safetensors")
+    parser.add_argument("--out", type=local_file, metavar="FILE", help="save the outputs as .npz or .safetensors")
     add_hosts(parser)
 
 

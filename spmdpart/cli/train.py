@@ -2,19 +2,21 @@ from __future__ import annotations
 
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from contextlib import closing
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from spmdpart.cli.hosts import add_hosts, join_hosts
-from spmdpart.cli.options import add_program, amount, assignments, compile_options, natural, number, positive
+from spmdpart.cli.options import add_program, amount, compile_options, natural, number, positive
+from spmdpart.cli.paths import local_file
 from spmdpart.cli.values import add_weights, check_destination, read_weights
 from spmdpart.extras import require_extra
 from spmdpart.ir.source import Error
+from spmdpart.training.places import RunPath
 from spmdpart.training.settings import WHOLE_MOMENTS, Phase, Settings
 
 if TYPE_CHECKING:
     from spmdpart.model import Model
     from spmdpart.training.batches import Batches
+    from spmdpart.training.folder import RunFolder
     from spmdpart.training.loop import Run
 
 STEPS = 1000
@@ -24,9 +26,11 @@ RATES = {"adamw": 1e-3, "adafactor": 1e-2}  # Adafactor's is relative to each we
 def add_arguments(parser: ArgumentParser) -> None:
     add_program(parser, grad=False)
     add = parser.add_argument_group("data").add_argument
-    add("--data", type=Path, nargs="+", action="extend", required=True, metavar="FILE", help="text, pairs or .npz")
+    add(
+        "--data", type=local_file, nargs="+", action="extend", required=True, metavar="FILE", help="text, pairs or .npz"
+    )
     add("--columns", type=_columns, metavar="I[,J]", help="the tab-separated columns to read, from 1")
-    add("--tokenizer", type=Path, metavar="FILE", help="a tokenizer.json (default: a checkpoint's own, or bytes)")
+    add("--tokenizer", type=local_file, metavar="FILE", help="a tokenizer.json (default: a checkpoint's own, or bytes)")
     add("--held-out", type=number(float, 0, 1), default=0.05, metavar="SHARE", help="of the examples (default: 0.05)")
 
     add = parser.add_argument_group("optimisation").add_argument
@@ -44,16 +48,22 @@ def add_arguments(parser: ArgumentParser) -> None:
 
     group = parser.add_argument_group("the run")
     add, either = group.add_argument, group.add_mutually_exclusive_group().add_argument
-    add("--out", type=Path, required=True, metavar="FOLDER", help="for the log and the checkpoints")
+    add(
+        "--out",
+        type=RunPath,
+        required=True,
+        metavar="FOLDER",
+        help="for the log and the checkpoints; it can be a gs:// URL",
+    )
     either("--resume", action="store_true", help="go on from the latest checkpoint, if there is one")
-    either("--overwrite", action="store_true", help="discard the run that is in the folder")
+    either("--overwrite", action="store_true", help="replace the run that is in the folder, at the first checkpoint")
     add("--allow-changes", action="store_true", help="resume with other data or settings")
     add("--stop-after", type=natural, metavar="STEP", help="save and stop there, short of the schedule's end")
     add("--save-every", type=positive, default=500, metavar="N", help="steps between checkpoints (default: 500)")
     add("--keep", type=positive, default=3, metavar="N", help="how many checkpoints to keep (default: 3)")
     add("--eval-every", type=positive, default=100, metavar="N", help="steps between held-out losses (default: 100)")
     add("--eval-batches", type=positive, default=50, metavar="N", help="the most batches in each (default: 50)")
-    add("--export", type=Path, metavar="FILE", help="write the last weights as .safetensors or .npz")
+    add("--export", type=local_file, metavar="FILE", help="write the last weights as .safetensors or .npz")
     add_hosts(parser)
 
 
@@ -65,13 +75,11 @@ def run(args: Namespace) -> int:
     model = _load(args)
     join_hosts(args, model.stages.elaborated.mesh.devices)
 
-    from spmdpart.grammar.digest import digest
-    from spmdpart.loading import find_source
+    from spmdpart.cli.resuming import describe
     from spmdpart.runtime.files import write_arrays
     from spmdpart.runtime.hosts import collect, is_first, on_first
     from spmdpart.runtime.process import tune_process
-    from spmdpart.training.checkpoints import Checkpoints
-    from spmdpart.training.folder import RunFolder
+    from spmdpart.training.folder import IfExists, RunFolder
     from spmdpart.training.loop import Diverged, Intervals, Run
     from spmdpart.training.trainer import Trainer
     from spmdpart.views.console import console, one_line, print_error
@@ -79,33 +87,34 @@ def run(args: Namespace) -> int:
     from spmdpart.views.training import Progress
 
     tune_process()
+    folder = RunFolder(args.out)
     with working("reading the data and planning the step"):
         trainer, batches = Trainer(model, settings, _without_dropout(args)), _batches(model, args)
+        training = Run(trainer, batches, folder, describe(model, settings, batches, args))
         given = read_weights(trainer.model, args.weights) if args.weights and not args.resume else None
-    out, folder = console(), RunFolder(args.out)
+    on_first(lambda: _check_export(args, folder))
+    last = settings.steps if args.stop_after is None else min(args.stop_after, settings.steps)
+    out = console()
     out.quiet, out.soft_wrap = not is_first(), True
     with closing(folder):
-        on_first(lambda: folder.claim("resume" if args.resume else "overwrite" if args.overwrite else "refuse"))
-        with closing(Checkpoints(args.out, trainer.model, args.keep)) as checkpoints:
-            program = digest(*find_source(args.file, args.program))
-            training = Run(trainer, batches, checkpoints, program, assignments("--set", args.set, "S=512"))
-            with working("loading the weights"):
-                notes = _begin(training, model, args, given)
-            out.print("\n".join(map(one_line, [*_overview(training), *notes])))
-            progress = Progress(out, settings.steps, folder.rewind(training.step))
+        if_exists: IfExists = "resume" if args.resume else "overwrite" if args.overwrite else "refuse"
+        folder.open(if_exists, trainer.model, args.keep)
+        with working("loading the weights"):
+            notes = _begin(training, model, args, given)
+        out.print("\n".join(map(one_line, [*_overview(training), *notes])))
+        progress = Progress(out, settings.steps, folder.rewind(training.step))
 
-            def report(entry: dict[str, Any]) -> None:
-                folder.append(entry)
-                progress.add(entry)
+        def report(entry: dict[str, Any]) -> None:
+            folder.append(entry)
+            progress.add(entry)
 
-            last = settings.steps if args.stop_after is None else min(args.stop_after, settings.steps)
-            try:
-                with progress.showing():
-                    training.train(last, Intervals(args.save_every, args.eval_every, args.eval_batches), report)
-            except Diverged as error:
-                if is_first():
-                    print_error(error)
-                return 1
+        try:
+            with progress.showing():
+                training.train(last, Intervals(args.save_every, args.eval_every, args.eval_batches), report)
+        except Diverged as error:
+            if is_first():
+                print_error(error)
+            return 1
     if training.step:
         rest = " Add --resume to go on." * (training.step < settings.steps)
         out.print(one_line(f"Step {training.step:,} is saved in {args.out}.{rest}"))
@@ -154,11 +163,22 @@ def _batches(model: Model, args: Namespace) -> Batches:
     return Batches(read_examples(model.stages.elaborated, args.data, tokenizer, args.columns), args.seed, args.held_out)
 
 
+def _check_export(args: Namespace, folder: RunFolder) -> None:
+    """Weights that no step has trained never pass for a run's, and never replace a file."""
+    if args.export and args.stop_after == 0:
+        if args.resume and not folder.has_checkpoint():
+            raise Error(f"{args.out} has no checkpoint to export", help="give --out the folder of the run")
+        if not args.resume and args.export.exists():
+            raise Error(f"untrained weights would replace {args.export}", help="add --resume to export a run's")
+
+
 def _begin(training: Run, model: Model, args: Namespace, given: dict[str, Any] | None) -> list[str]:
     """Give the run its first state, and say where that came from."""
-    if (step := training.checkpoints.latest) is not None:
-        changes = training.resume(step, args.allow_changes)
-        return [f"Resuming after step {step:,}.", *(f"Changed: {change}." for change in changes)]
+    from spmdpart.cli.resuming import resume
+
+    checkpoints = training.folder.checkpoints
+    if (step := checkpoints.latest) is not None:
+        return resume(training, checkpoints.record(step), model, args)
     weights = given or (read_weights(training.trainer.model, args.weights) if args.weights else {})
     names = training.trainer.abstract.weights.keys()
     weights = weights if weights.keys() >= names else model.init(args.seed) | weights

@@ -3,37 +3,45 @@
 from __future__ import annotations
 
 import os
-from argparse import ArgumentParser, Namespace
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from spmdpart.cli.options import natural
+from spmdpart.cli.paths import local_file
 from spmdpart.extras import require_extra
 from spmdpart.ir.source import Error, suggestion
+from spmdpart.training.places import RunPath, is_url
 
 if TYPE_CHECKING:
     from spmdpart.model import Model
 
 
 def add_values(parser: ArgumentParser) -> None:
-    parser.add_argument("--input", action="append", default=[], metavar="NAME=FILE", help="an input from a .npy file")
+    parser.add_argument(
+        "--input", type=_input, action="append", default=[], metavar="NAME=FILE", help="an input from a .npy file"
+    )
     add_weights(parser)
     parser.add_argument("--seed", type=natural, default=0, help="fills whatever is not given (default: 0)")
 
 
 def add_weights(parser: ArgumentParser) -> None:
     parser.add_argument(
-        "--weights", type=Path, metavar="PATH", help="params and state from .npz, .safetensors or a training run"
+        "--weights", type=RunPath, metavar="PATH", help="params and state from .npz, .safetensors or a training run"
     )
 
 
-def check_destination(path: Path | None, coming: Path | None = None) -> None:
+def check_destination(path: Path | None, coming: str | None = None) -> None:
     """Before the work and not after it, see that arrays can be saved at `path`. The folder `coming` will exist."""
     if path and path.suffix.lower() not in (".npz", ".safetensors"):
         raise Error(f"cannot write {path}: arrays are saved by name", help="end its name in .npz or .safetensors")
-    if path and not (os.path.isdir(path.parent) or path.parent == coming):
+    if path and not (
+        os.path.isdir(path.parent) or (coming and os.path.realpath(coming) == os.path.realpath(path.parent))
+    ):
         raise Error(f"cannot write {path}: there is no folder {path.parent}", help="make the folder first")
+    if path and os.path.isdir(path):
+        raise Error(f"cannot write {path}: it is a folder", help="choose another name")
 
 
 def gather_values(model: Model, args: Namespace) -> tuple[dict[str, Any], list[str]]:
@@ -44,16 +52,13 @@ def gather_values(model: Model, args: Namespace) -> tuple[dict[str, Any], list[s
 
     require_peak(model.mesh, model.stages)
     values: dict[str, Any] = {}
-    for text in args.input:
-        name, equals, file = text.partition("=")
-        if not (name and equals and file):
-            raise Error(f"--input takes NAME=FILE, not {text!r}", help="write it like --input x=x.npy")
-        arrays = read_arrays(Path(file), name)
+    for name, file in args.input:
+        arrays = read_arrays(file, name)
         if name not in arrays:
             raise Error(
                 f"{file} has no array called {name}", help=suggestion(name, arrays) or f"it has {', '.join(arrays)}"
             )
-        values |= _placed(model, Path(file), [(name, arrays[name])])
+        values |= _placed(model, file, [(name, arrays[name])])
     if args.weights:
         values = read_weights(model, args.weights, given=values) | values
     graph = model.stages.elaborated
@@ -64,17 +69,17 @@ def gather_values(model: Model, args: Namespace) -> tuple[dict[str, Any], list[s
     return values, [port.name for port in missing]
 
 
-def read_weights(model: Model, path: Path, given: Iterable[str] = ()) -> dict[str, Any]:
+def read_weights(model: Model, path: str, given: Iterable[str] = ()) -> dict[str, Any]:
     """What a file or a training run holds, on the devices. It must have every param that is not `given`."""
     from spmdpart.runtime.files import each_array
 
-    if path.is_dir():
+    if is_url(path) or os.path.isdir(path):
         require_extra("train", "reading a checkpoint", "orbax")
-        from spmdpart.training.checkpoints import latest_weights
+        from spmdpart.training.folder import latest_weights
 
         values = latest_weights(path, model)
     else:
-        values = _placed(model, path, each_array(path))
+        values = _placed(model, Path(path), each_array(Path(path)))
     if missing := [p for name, p in model.inputs.items() if p.kind == "param" and name not in {*values, *given}]:
         raise Error(
             f"{path} lacks the param {missing[0].name}",
@@ -83,6 +88,13 @@ def read_weights(model: Model, path: Path, given: Iterable[str] = ()) -> dict[st
             help="was it saved from this program, with the same consts?",
         )
     return values
+
+
+def _input(text: str) -> tuple[str, Path]:
+    name, equals, file = text.partition("=")
+    if not (name and equals and file):
+        raise ArgumentTypeError(f"it takes NAME=FILE, such as x=x.npy, not {text!r}")
+    return name, local_file(file)
 
 
 def _placed(model: Model, file: Path, arrays: Iterable[tuple[str, Any]]) -> dict[str, Any]:

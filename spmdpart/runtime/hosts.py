@@ -10,23 +10,34 @@ from numpy.typing import NDArray
 
 from spmdpart.ir.source import Error
 
+LONGEST_ERROR = 1024  # bytes that reach the other processes
+
 
 def is_first() -> bool:
     """Whether this is the process that prints and writes."""
     return jax.process_index() == 0
 
 
-def on_first(action: Callable[[], object]) -> None:
-    """Run `action` in the first process while the others wait. If it fails, they all do."""
+def on_each(action: Callable[[], object]) -> None:
+    """Run `action` in every process. If it fails in one, they all fail with its error, and none is left waiting."""
     failure = None
     try:
-        if is_first():
-            action()
+        action()
     except Error as error:
         failure = error
-    has_failed = multihost_utils.broadcast_one_to_all(bool(failure)) if jax.process_count() > 1 else failure
-    if has_failed:
-        raise failure or Error("process 0 has failed, and its output says why")
+    if jax.process_count() > 1:
+        text = str(failure or "").encode(errors="replace")[:LONGEST_ERROR].ljust(LONGEST_ERROR)
+        for index, row in enumerate(multihost_utils.process_allgather(np.frombuffer(text, np.uint8))):
+            if not failure and (message := row.tobytes().decode(errors="replace").strip()):
+                first, *rest = message.splitlines()
+                failure = Error(f"in process {index}, {first}", notes=[line.lstrip(" =") for line in rest])
+    if failure:
+        raise failure
+
+
+def on_first(action: Callable[[], object]) -> None:
+    """Run `action` in the first process while the others wait."""
+    on_each(action if is_first() else lambda: None)
 
 
 def collect(tensors: Iterable[tuple[str, Any]]) -> dict[str, NDArray[Any]]:

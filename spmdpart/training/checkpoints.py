@@ -1,33 +1,27 @@
 """Checkpoints in Orbax's format. They hold logical shapes, so any mesh and any number of processes can read them.
 
-checkpoints/STEP/record     JSON: the format's version, and the fields of `Record`
+checkpoints/STEP/record     JSON: the format's version, the fields of `Record`, and their checksum
 checkpoints/STEP/tensors    {"weights": {name: tensor}, "mu": {name: tensor}, ...}
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
-from typing import Any, NamedTuple
+import re
+from collections.abc import Collection
+from typing import Any
 
 import jax
 import orbax.checkpoint as ocp
 
 from spmdpart.ir.source import Error
+from spmdpart.ir.types import F32, DType
 from spmdpart.model import Model
+from spmdpart.training.checksums import checksums
+from spmdpart.training.optimizers import MASTER
+from spmdpart.training.places import CHECKPOINTS
+from spmdpart.training.record import Record
+from spmdpart.training.storage import Location, absolute, reporting
 from spmdpart.training.tensors import Tensors, abstract, is_padded, logical_sharding, padded_like, shardings, unpadded
 
-FORMAT = 1
-FOLDER = "checkpoints"
 Groups = dict[str, Tensors]
-
-
-class Record(NamedTuple):
-    """`position` counts the examples that have been read, and `types` has each weight's, such as "f32[4, 8]"."""
-
-    step: int
-    position: int
-    types: dict[str, str]
-    settings: dict[str, Any]
 
 
 def weight_types(model: Model) -> dict[str, str]:
@@ -35,18 +29,21 @@ def weight_types(model: Model) -> dict[str, str]:
 
 
 class Checkpoints:
-    """A run's checkpoints. Orbax writes each in the background under another name, and renames it when it is whole."""
+    """A run's checkpoints. Orbax writes each in the background, and it counts only once it is whole."""
 
-    def __init__(self, run: Path, model: Model, keep: int | None = None) -> None:
+    def __init__(self, run: Location, model: Model, keep: int | None = None) -> None:
         """Without `keep`, they can only be read."""
-        self.folder, self.model = run / FOLDER, model
-        options = (
-            ocp.CheckpointManagerOptions(max_to_keep=keep, cleanup_tmp_directories=True)
-            if keep
-            else ocp.CheckpointManagerOptions(create=False, save_root_metadata=False)
+        self.folder, self.model, self._is_saving = run / CHECKPOINTS, model, False
+        writes = keep is not None
+        options = ocp.CheckpointManagerOptions(
+            max_to_keep=keep,
+            create=writes,
+            cleanup_tmp_directories=writes,
+            save_root_metadata=False,
+            lightweight_initialize=True,  # so that damage to an older checkpoint does no harm
         )
-        with _reporting(f"cannot open {self.folder}"):
-            self._manager = ocp.CheckpointManager(self.folder.resolve(), options=options)
+        with reporting(f"cannot open {self.folder}"):
+            self._manager = ocp.CheckpointManager(absolute(self.folder), options=options)
 
     @property
     def latest(self) -> int | None:
@@ -62,39 +59,59 @@ class Checkpoints:
             kind: {name: logical(name, x) for name, x in group.items() if all(x.shape)}  # Orbax refuses empty arrays
             for kind, group in groups.items()
         }
-        items = ocp.args.Composite(
-            record=ocp.args.JsonSave({"format": FORMAT, **record._asdict()}), tensors=ocp.args.PyTreeSave(tensors)
-        )
-        with _reporting(f"cannot write to {self.folder}"):
+        record = record._replace(checksums={kind: checksums(group) for kind, group in tensors.items()})
+        items = ocp.args.Composite(record=ocp.args.JsonSave(record.to_json()), tensors=ocp.args.PyTreeSave(tensors))
+        with self._writing():
             self._manager.save(record.step, args=items, force=True)
+        self._is_saving = True
+
+    def wait(self) -> None:
+        """Until what is being written is whole."""
+        self._is_saving = False
+        with self._writing():
+            self._manager.wait_until_finished()
+
+    def poll(self) -> None:
+        """Raise a failure in the background now, and not many steps later at the next save."""
+        if self._is_saving and not self._manager.is_saving_in_progress():
+            self.wait()
 
     def close(self) -> None:
-        """Wait until what is being written is whole."""
-        with _reporting(f"cannot write to {self.folder}"):
+        with self._writing():
             self._manager.close()
 
     def record(self, step: int) -> Record:
-        """That of a checkpoint whose weights must fit the model."""
         with self._reading(step):
-            fields = self._manager.restore(step, args=ocp.args.Composite(record=ocp.args.JsonRestore()))["record"]
-            if (version := fields.pop("format")) != FORMAT:
-                raise Error(
-                    f"{self.folder / str(step)} has the format {version}, and this spmdpart reads format {FORMAT}",
-                    help="upgrade spmdpart",
-                )
-            record = Record(**fields)
-        types = weight_types(self.model)
+            stored = self._manager.restore(step, args=ocp.args.Composite(record=ocp.args.JsonRestore()))["record"]
+            return Record.from_json(stored, self.folder / str(step))
+
+    def weights(self, record: Record, without: Collection[str] = ()) -> Tensors:
+        """The model's weights. A float that was stored in another type comes from its master weight, if it has one."""
+        types = {name: type for name, type in weight_types(self.model).items() if name not in without}
+        self._require_fit(record, types)
+        like: Groups = {"weights": {}, MASTER: {}}
+        for name, type in types.items():
+            stored = DType(record.types[name].partition("[")[0])
+            kind, dtype = (
+                (MASTER, F32) if type != record.types[name] and holds(record, MASTER, name) else ("weights", stored)
+            )
+            like[kind][name] = _typed(abstract(self.model, name), dtype)
+        found = self.restore(record, like)
+        weights = found["weights"] | found[MASTER]
+        return weights | self.model.place({name: weights[name] for name in types if types[name] != record.types[name]})
+
+    def _require_fit(self, record: Record, types: dict[str, str]) -> None:
         for name in types | record.types:
-            if (here := types.get(name, "absent")) != (there := record.types.get(name, "absent")):
+            here, there = types.get(name, "absent"), record.types.get(name, "absent")
+            if len({re.sub(r"^b?f\d+", "float", type) for type in (here, there)}) > 1:
                 raise Error(
-                    f"{name} is {here} in the program, but {there} in {self.folder / str(step)}",
+                    f"{name} is {here} in the program, but {there} in {self.folder / str(record.step)}",
                     self.model.inputs[name].span if name in types else None,
                     help="use the program and the consts that it was trained with",
                 )
-        return record
 
-    def restore(self, step: int, like: Groups) -> Groups:
-        """Some of the groups, with the shapes and shardings of `like`. Each process reads only its own shards."""
+    def restore(self, record: Record, like: Groups) -> Groups:
+        """Some of the tensors, with the shapes and shardings of `like`. Each process reads only its own shards."""
 
         def wanted(name: str, x: Any) -> jax.ShapeDtypeStruct:
             sharding = logical_sharding(self.model, self.model.inputs[name]) if is_padded(x) else x.sharding
@@ -106,33 +123,43 @@ class Checkpoints:
             return jax.jit(lambda x: padded_like(x, like), out_shardings=shardings(like))(x) if is_padded(like) else x
 
         logical = {kind: {n: wanted(n, x) for n, x in group.items() if all(x.shape)} for kind, group in like.items()}
-        restore = ocp.args.PyTreeRestore(
-            logical, ocp.checkpoint_utils.construct_restore_args(logical), partial_restore=True
-        )
-        with self._reading(step):
-            found = self._manager.restore(step, args=ocp.args.Composite(tensors=restore))["tensors"]
+        found = self._read(record, {kind: group for kind, group in logical.items() if group})
         return {
-            kind: {n: placed(found[kind].pop(n, None), x) for n, x in group.items()} for kind, group in like.items()
+            kind: {name: placed(found.get(kind, {}).pop(name, None), x) for name, x in group.items()}
+            for kind, group in like.items()
         }
+
+    def _read(self, record: Record, like: Groups) -> Groups:
+        if not like:
+            return {}
+        restore = ocp.args.PyTreeRestore(like, ocp.checkpoint_utils.construct_restore_args(like), partial_restore=True)
+        with self._reading(record.step):
+            found: Groups = self._manager.restore(record.step, args=ocp.args.Composite(tensors=restore))["tensors"]
+            for kind, group in like.items():
+                if lost := [name for name in group if not isinstance(found[kind][name], jax.Array)]:
+                    raise ValueError(f"it lacks {kind}/{lost[0]}")
+                if record.checksums is not None:
+                    for name, checksum in checksums(found[kind]).items():
+                        if checksum != record.checksums[kind][name]:
+                            raise ValueError(f"{kind}/{name} does not match its checksum")
+        return found
 
     def _reading(self, step: int) -> Any:
         fix = "if it is damaged, move it away, and the checkpoint before it will be used"
-        return _reporting(f"cannot read {self.folder / str(step)}", fix)
+        return reporting(f"cannot read {self.folder / str(step)}", fix)
+
+    def _writing(self) -> Any:
+        return reporting(
+            f"cannot write to {self.folder}", "the earlier checkpoints are kept: --resume goes on from them"
+        )
 
 
-def latest_weights(run: Path, model: Model) -> Tensors:
-    checkpoints = Checkpoints(run, model) if (run / FOLDER).is_dir() else None
-    if checkpoints is None or (step := checkpoints.latest) is None:
-        raise Error(f"{run} has no checkpoint", help="name the folder that `train --out` wrote, or a file of weights")
-    like = {name: abstract(model, name) for name in checkpoints.record(step).types}
-    return checkpoints.restore(step, {"weights": like})["weights"]
+def holds(record: Record, kind: str, name: str) -> bool:
+    """Whether a checkpoint has this moment of a param. Format 1 has them all, but no master weights."""
+    if record.checksums is None:
+        return kind != MASTER and name in record.types
+    return name in record.checksums.get(kind, {})
 
 
-@contextmanager
-def _reporting(message: str, help: str | None = None) -> Iterator[None]:
-    try:
-        yield
-    except Error:
-        raise
-    except Exception as error:  # Orbax wraps some failures of its storage in a bare Exception
-        raise Error(message, notes=[str(error.__cause__ or error).split(" [")[0][:300]], help=help) from None
+def _typed(like: Any, dtype: DType) -> Any:
+    return jax.tree.map(lambda x: x.update(dtype=jax.numpy.dtype(dtype.numpy_name)), like)

@@ -1,12 +1,10 @@
 """The training loop: steps, held-out losses and checkpoints, and how a run resumes and stops."""
 
-import json
 import math
 import signal
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
 from typing import Any, NamedTuple
 
 import jax
@@ -15,9 +13,12 @@ import numpy as np
 
 from spmdpart.ir.source import Error
 from spmdpart.training.batches import Batches, label_count
-from spmdpart.training.checkpoints import Checkpoints, Record, weight_types
+from spmdpart.training.checkpoints import holds, weight_types
 from spmdpart.training.examples import Arrays
-from spmdpart.training.folder import Entry
+from spmdpart.training.folder import RunFolder
+from spmdpart.training.log import Entry
+from spmdpart.training.record import Described, Record
+from spmdpart.training.storage import require_writable
 from spmdpart.training.tensors import Tensors
 from spmdpart.training.trainer import Result, State, Trainer
 
@@ -39,39 +40,34 @@ class Run:
 
     state: State
 
-    def __init__(
-        self, trainer: Trainer, batches: Batches, checkpoints: Checkpoints, program: str, consts: Mapping[str, str]
-    ) -> None:
-        """`program` is its digest, and `consts` are those that the caller set."""
-        self.trainer, self.batches, self.checkpoints = trainer, batches, checkpoints
+    def __init__(self, trainer: Trainer, batches: Batches, folder: RunFolder, settings: Described) -> None:
+        """`settings` go into each checkpoint's record."""
+        self.trainer, self.batches, self.folder, self.settings = trainer, batches, folder, settings
         self.step, self.position, self.signal, self.is_stopped = 0, 0, 0, False
-        described = asdict(trainer.settings) | {
-            "batch_size": batches.size,
-            "data": batches.digest(),
-            "program": program,
-        }
-        self.settings = json.loads(json.dumps(described | {f"set {name}": text for name, text in consts.items()}))
 
     def start(self, weights: Tensors) -> None:
         self.state = self.trainer.start(weights)
 
-    def resume(self, step: int, allow_changes: bool) -> list[str]:
-        """Go on from a checkpoint, and return how the settings have changed since."""
-        record = self.checkpoints.record(step)
-        old, new = record.settings, self.settings
-        changes = [_change(key, old.get(key), new.get(key)) for key in old | new if old.get(key) != new.get(key)]
-        if old["optimizer"] != new["optimizer"]:
-            fix = f"start a new run from its weights, with --weights {self.checkpoints.folder.parent}"
-            raise Error(f"the run has the state of {old['optimizer']}, which {new['optimizer']} cannot use", help=fix)
-        if changes and not allow_changes:
-            fix = "repeat its command with --resume, or add --allow-changes if you mean them"
-            raise Error(f"{self.checkpoints.folder.parent} was trained with other settings", notes=changes, help=fix)
-        groups = self.checkpoints.restore(step, _groups(self.trainer.abstract))
-        self.state, self.step, self.position = State(groups.pop("weights"), groups), record.step, record.position
-        return changes
+    def resume(self, record: Record, added: Tensors) -> None:
+        """Go on from a checkpoint and the weights `added` since. Moments that it lacks start afresh."""
+        checkpoints = self.folder.checkpoints
+        self.start(checkpoints.weights(record, without=added) | added)
+        stored = {
+            kind: {name: x for name, x in group.items() if holds(record, kind, name)}
+            for kind, group in self.trainer.abstract.moments.items()
+        }
+        for kind, group in stored.items():
+            for name in group:
+                del self.state.moments[kind][name]  # so that there are never two copies
+        for kind, group in checkpoints.restore(record, stored).items():
+            self.state.moments[kind].update(group)
+        self.step, self.position = record.step, record.position
+        self.folder.settle(record._replace(types=weight_types(self.trainer.model)), _groups(self.state))
 
     def train(self, last: int, every: Intervals, report: Callable[[Entry], None]) -> None:
         """Up to step `last`, or until a signal comes. Either way it ends with a checkpoint."""
+        if self.step < last:
+            require_writable(self.folder.checkpoints.folder, sum(x.nbytes for x in jax.tree.leaves(self.state)))
         upcoming, clock = self._microbatches(), time.perf_counter()
         with self._catching_signals():
             while self.step < last and not self.is_stopped:
@@ -91,8 +87,9 @@ class Run:
                 report(entry)
                 if self.step % every.save == 0 or self.step == last or self.is_stopped:
                     self._save()
+                self.folder.checkpoints.poll()
                 clock = time.perf_counter()
-            self.checkpoints.close()
+            self.folder.checkpoints.wait()
 
     def _microbatches(self) -> list[Arrays]:
         return [self.batches.at(self.position + i * self.batches.size) for i in range(self.trainer.settings.accumulate)]
@@ -117,11 +114,16 @@ class Run:
         if not _is_finite([self.state.weights[name] for name in self.trainer.optimizer.ports]):
             raise self._diverged(f"the weights are not finite after step {self.step}")
         record = Record(self.step, self.position, weight_types(self.trainer.model), self.settings)
-        self.checkpoints.save(record, _groups(self.state))
+        self.folder.save(record, _groups(self.state))
 
     def _diverged(self, message: str) -> Diverged:
-        good = self.checkpoints.latest
-        kept = "there is no checkpoint yet" if good is None else f"the checkpoint of step {good} is kept"
+        self.folder.checkpoints.wait()
+        if (good := self.folder.checkpoints.latest) is not None:
+            kept = f"the checkpoint of step {good} is kept"
+        else:
+            kept = (
+                "the run that was in the folder is kept" if self.folder.is_replacing else "there is no checkpoint yet"
+            )
         return Diverged(message, notes=[kept], help="check the data, or lower --lr (with --resume --allow-changes)")
 
     @contextmanager
@@ -148,13 +150,3 @@ def _groups(state: State) -> dict[str, Tensors]:
 @jax.jit
 def _is_finite(tree: Any) -> jax.Array:
     return jnp.array([jnp.isfinite(x).all() for x in jax.tree.leaves(tree)]).all()
-
-
-def _change(key: str, old: object, new: object) -> str:
-    if key == "data":
-        return "the examples differ: they follow from the files, the tokenizer and the sequence length"
-    if key == "program":
-        return "the program, or a file that it imports, has been edited"
-    names = {"batch_size": "the batch size", "phases": "the schedule (steps, first rate, last rate)"}
-    name = names.get(key) or f"--{key if key.startswith('set ') else key.replace('_', '-')}"
-    return f"{name} was {'not given' if old is None else old}, and is now {'not given' if new is None else new}"

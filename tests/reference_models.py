@@ -15,7 +15,13 @@ def softmax(x):
 
 
 def cross_entropy(logits, labels, mask):
-    return -np.log(np.take_along_axis(softmax(logits), labels[..., None], -1))[mask].mean()
+    return -np.log(np.take_along_axis(softmax(logits[mask]), labels[mask][:, None], -1)).mean()
+
+
+def counted_and_context(v):
+    """The labels that count, and the tokens that come no later than one of them."""
+    counted = v["mask"] & (v["labels"] >= 0)
+    return counted, np.logical_or.accumulate(counted[:, ::-1], axis=1)[:, ::-1]
 
 
 def rotated(x, base):
@@ -44,7 +50,7 @@ def top2_experts(w, x, real):
     count = gates.shape[-1]
     capacity, order = -(-2 * x.shape[1] // count), np.argsort(-gates, -1)
     y, taken, losses = np.zeros_like(x), np.zeros((len(x), count), int), []
-    for g in range(len(x)):
+    for g in np.flatnonzero(real.any(1)):
         for rank in range(2):
             for s in np.flatnonzero(real[g]):
                 e = order[g, s, rank]
@@ -85,8 +91,9 @@ def gshard(v):
         return layer_norm(under(v, f"{name}.norm"), h)
 
     memory = stack("encoder", v["source_table"], v["source"], v["source_mask"])
-    decoded = stack("decoder", v["target_table"], v["target"], v["mask"], memory)
-    return outputs(cross_entropy(decoded @ v["target_table"].T, v["labels"], v["mask"]), statistics)
+    counted, context = counted_and_context(v)
+    decoded = stack("decoder", v["target_table"], v["target"], context, memory)
+    return outputs(cross_entropy(decoded @ v["target_table"].T, v["labels"], counted), statistics)
 
 
 def rms_norm(scale, x):
@@ -99,7 +106,7 @@ def swiglu(w, x):
 
 
 def pangu(v, groups=8):
-    h, real, statistics = v["embedding"][v["tokens"]], v["mask"], []
+    h, (counted, real), statistics = v["embedding"][v["tokens"]], counted_and_context(v), []
     for layer in range(len(v["layer.attend_norm.scale"])):
         w = under(v, "layer", layer)
         n = rms_norm(w["attend_norm.scale"], h)
@@ -113,7 +120,7 @@ def pangu(v, groups=8):
                 h[b, s] += gates[b, s, e] * w["router_scale"][e] * swiglu(under(w, "experts", e), n[b, s])
                 load[e] += 1
         statistics.append((len(load) * load / load.sum() @ gates[real].mean(0), load, 0, 0))
-    return outputs(cross_entropy(rms_norm(v["norm.scale"], h) @ v["unembedding"].T, v["labels"], real), statistics)
+    return outputs(cross_entropy(rms_norm(v["norm.scale"], h) @ v["unembedding"].T, v["labels"], counted), statistics)
 
 
 def outputs(entropy, statistics):

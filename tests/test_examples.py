@@ -62,6 +62,38 @@ def test_a_transformer_matches_its_numpy_model(name, mesh, consts):
         np.testing.assert_allclose(results[output], value, rtol=1e-4, err_msg=output)
 
 
+@pytest.mark.parametrize(("name", "consts"), [("gshard", {"random_routing": False}), ("pangu", {})], ids=str)
+def test_a_prompt_is_context_and_padding_can_hold_any_id(name, consts):
+    consts = {"S": 16, "M": 32, **consts}
+    values = random_values(name, **consts)
+    values["mask"] = values["mask"] & (np.arange(16) >= 3)
+    values["labels"][:, 5::2] = -100
+    wanted, (_, context) = getattr(reference_models, name)(values), reference_models.counted_and_context(values)
+    for ids, is_real in {"tokens": context, "target": context, "source": values.get("source_mask")}.items():
+        if ids in values:
+            values[ids] = np.where(is_real, values[ids], -7000)
+    results = spmdpart.load(name, mesh={"expert": 2}, consts=consts)(**values)
+    for output, value in wanted.items():
+        np.testing.assert_allclose(results[output], value, rtol=1e-4, err_msg=output)
+
+
+@pytest.mark.parametrize("devices", [1, 4])
+def test_a_negative_label_is_ignored_and_no_other_id_outside_the_table_gives_a_loss(devices):
+    model = spmdpart.compile(f"""
+        import nn
+        mesh d = {devices}
+        input tokens: i32[3]
+        input labels: i32[3]
+        param table: f32[5, 4] on [d, _]
+        output loss = nn.cross_entropy(nn.unembed(table, nn.embed(table, tokens)), labels)
+    """)
+    table, labels = np.random.default_rng(0).standard_normal((5, 4), np.float32), np.array([4, -1, 0])
+    wanted = reference_models.cross_entropy(table[:3] @ table.T, labels, labels >= 0)
+    np.testing.assert_allclose(model(table=table, tokens=[0, 1, 2], labels=labels)["loss"], wanted, 1e-5)
+    for token, label in [(-1, 0), (5, 0), (0, 5), (0, 5000)]:
+        assert np.isnan(model(table=table, tokens=[token, 1, 2], labels=[label, 1, 2])["loss"])
+
+
 def test_the_mlp_needs_one_all_reduce():
     v = random_values("mlp")
     z = v["x"] @ v["wi"]

@@ -33,9 +33,13 @@ FAMILIES = {
 
 @cache
 def reference(family):
+    return random_model(family, SIZES | FAMILIES.get(family, {}))
+
+
+def random_model(family, settings):
     torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(family, **SIZES | FAMILIES.get(family, {}))
+    config = transformers.AutoConfig.for_model(family, **settings)
     model = transformers.AutoModelForCausalLM.from_config(config, experts_implementation="eager").eval()
     with torch.no_grad():
         for weight in model.parameters():
@@ -44,17 +48,26 @@ def reference(family):
     return model
 
 
-def reference_logits(model, tokens):
+def loaded(folder):
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, experts_implementation="eager")
+
+
+def reference_logits(model, tokens, **more):
     import torch
 
     with torch.no_grad():
-        return model(torch.tensor(np.asarray(tokens))).logits.numpy()
+        return model(torch.tensor(np.asarray(tokens)), **{k: torch.tensor(v) for k, v in more.items()}).logits.numpy()
 
 
-def reference_tokens(model, prompt, count):
+def reference_tokens(model, prompt, count, **options):
     import torch
 
-    return model.generate(torch.tensor([prompt]), max_new_tokens=count, do_sample=False)[0, len(prompt) :].tolist()
+    tokens = torch.tensor([prompt])
+    options |= {"attention_mask": torch.ones_like(tokens), "max_new_tokens": count, "do_sample": False}
+    return model.generate(tokens, **options)[0, len(prompt) :].tolist()
 
 
 def saved(family, tmp_path_factory, **options):

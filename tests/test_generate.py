@@ -3,7 +3,8 @@
 import jax
 import numpy as np
 import pytest
-from checkpoints import FAMILIES, edited, reference, reference_logits, reference_tokens, saved
+from checkpoints import FAMILIES, edited, loaded, reference, reference_logits, reference_tokens, saved
+from safetensors.numpy import load_file, save_file
 from support import assert_close, sample
 
 import spmdpart
@@ -11,6 +12,7 @@ from spmdpart.cli import main
 from spmdpart.hub import generation
 from spmdpart.hub.checkpoint import Checkpoint
 from spmdpart.hub.generation import Generator, Sampling
+from spmdpart.hub.tokenizer import TextStream
 
 PROMPTS = [[5, 9, 60, 3, 17, 22, 41], [66], [8, 1, 30]]
 MESHES = {"one device": {}, "expert and tensor": {"expert": 4, "model": 2}}
@@ -35,6 +37,51 @@ def test_long_prompts_are_read_in_chunks_and_leave_nothing_for_the_next_request(
         assert continued(generator, prompts) == wanted
     stop = wanted[0][1]
     assert continued(generator, PROMPTS, stop=[stop])[0][:3] == [wanted[0][0], stop, None]
+
+
+@pytest.mark.parametrize("family", ["mixtral", "qwen3_moe"])
+def test_a_window_slides_across_chunks_and_steps(family, tmp_path, tmp_path_factory, monkeypatch):
+    monkeypatch.setattr(generation, "LONGEST_CHUNK", 16)
+    folder = edited(saved(family, tmp_path_factory), tmp_path, sliding_window=5, use_sliding_window=True)
+    prompts = [list(range(20)), [66], [8, 1, 30]]
+    generator = Generator(Checkpoint(folder), 3, 20, 8, mesh={"model": 2})
+    assert continued(generator, prompts) == [reference_tokens(loaded(folder), prompt, 8) for prompt in prompts]
+
+
+def test_chunks_can_be_padded_anywhere_and_fill_the_cache_to_its_end(tmp_path_factory):
+    consts = {"task": "generate", "B": 2, "S": 4, "cache": 7}
+    model = spmdpart.load(saved("mixtral", tmp_path_factory), mesh={"data": 2, "expert": 2}, consts=consts)
+    chunks = [[[5, 9, 60, 3], [-1, -1, 8, 1]], [[17, -1, 22, -1], [30, 2, -1, 11]], [[-1, 41, -1, -1], [6, 4, -1, -1]]]
+    values, position, texts = model.init(), [0, 0], [[], []]
+    for chunk in np.array(chunks):
+        outputs = model(**values, tokens=chunk, mask=chunk >= 0, position=position, seed=0)
+        values, position = {name: outputs.get(name, x) for name, x in values.items()}, outputs["next_position"]
+        texts = [text + row[row >= 0].tolist() for text, row in zip(texts, chunk)]
+        assert np.array_equal(outputs["next_tokens"], [reference_tokens(reference("mixtral"), t, 1) for t in texts])
+    overflow = model(**values, tokens=chunk, mask=chunk >= 0, position=position, seed=0)
+    assert np.array_equal(overflow["next_tokens"], [[-1], [-1]])
+
+
+@pytest.mark.parametrize("mesh", [{}, {"model": 8}], ids=str)
+def test_a_request_that_is_not_finite_is_an_error(tmp_path, tmp_path_factory, mesh):
+    file = edited(saved("mixtral", tmp_path_factory), tmp_path) / "model.safetensors"
+    weights = {name: x.copy() for name, x in load_file(file).items()}
+    wanted = [reference_tokens(reference("mixtral"), prompt, 3) for prompt in PROMPTS]
+    spoilt = min(set(range(67)) - {0, *np.concatenate(PROMPTS + wanted)})
+    weights["model.embed_tokens.weight"][spoilt] = np.inf
+    save_file(weights, file)
+    generator = Generator(Checkpoint(tmp_path), 3, 30, 3, mesh=mesh)
+    with pytest.raises(spmdpart.Error, match="the logits of prompt 2 are not finite"):
+        continued(generator, [[1], [spoilt] * 30, [2]])
+
+
+def test_a_stream_does_not_go_on_from_the_cache_of_a_later_one(tmp_path_factory):
+    generator = Generator(Checkpoint(saved("llama", tmp_path_factory)), 1, 7, 4)
+    earlier, later = generator.stream(PROMPTS[:1]), generator.stream(PROMPTS[1:2])
+    first = [next(earlier), next(later)]
+    with pytest.raises(spmdpart.Error, match="a later request"):
+        next(earlier)
+    assert np.ravel([first[1], *later]).tolist() == reference_tokens(reference("llama"), PROMPTS[1], 4)
 
 
 @pytest.mark.parametrize("saved_as", ["float32", "bfloat16"])
@@ -91,6 +138,46 @@ def test_samples_follow_the_limited_softmax_and_not_the_mesh(tmp_path_factory):
     wanted = TopPLogitsWarper(0.8)(None, TopKLogitsWarper(10)(None, scores)).softmax(-1)[0].numpy()
     assert set(drawn) == set(np.flatnonzero(wanted))
     np.testing.assert_allclose(np.bincount(drawn, minlength=67) / 2000, wanted, atol=0.04)
+
+
+def test_a_sample_depends_on_neither_its_row_nor_its_neighbours(tmp_path_factory):
+    checkpoint, sampling = Checkpoint(saved("llama", tmp_path_factory)), Sampling(temperature=2)
+    alone, together = Generator(checkpoint, 1, 7, 8, sampling), Generator(checkpoint, 3, 20, 8, sampling)
+    wanted = [continued(alone, [prompt], seed=3)[0] for prompt in PROMPTS]
+    assert continued(together, PROMPTS, seed=3) == wanted
+    assert continued(together, [PROMPTS[2], [7] * 20, PROMPTS[0]], seed=3)[::2] == [wanted[2], wanted[0]]
+
+
+def test_each_step_draws_new_noise(tmp_path_factory):
+    generator = Generator(Checkpoint(saved("llama", tmp_path_factory)), 1, 1, 1340, Sampling(temperature=1e300))
+    counts = np.bincount(continued(generator, [[1]])[0], minlength=67)
+    assert 35 < np.sum((counts - 20) ** 2 / 20) < 110  # chi-squared with 66 degrees of freedom
+
+
+@pytest.mark.parametrize("sampling", [Sampling(1e-40), Sampling(1, top_p=1e-50), Sampling(1e300, top_k=1)], ids=str)
+def test_sampling_at_its_limits_is_greedy(tmp_path_factory, sampling):
+    generator = Generator(Checkpoint(saved("llama", tmp_path_factory)), 1, 7, 4, sampling)
+    assert continued(generator, PROMPTS[:1]) == [reference_tokens(reference("llama"), PROMPTS[0], 4)]
+
+
+@pytest.mark.parametrize(
+    "pieces, wanted",
+    [
+        ("▁b </s> ▁b ▁ ▁b", " b b  b"),
+        ("<0xE2> <0x82> <0xAC> <0x0A> <0xE2> <0x82> <0xAC> ▁b", "€\n€ b"),
+        ("<0x0A> <0xE2> ▁b ▁b", "\n\ufffd b b"),
+        ("<0xE2> <0x82> <0xAC> <0xE2>", "€\ufffd"),
+    ],
+)
+def test_streamed_text_survives_bytes_that_are_not_utf_8(pieces, wanted):
+    tokenizers = pytest.importorskip("tokenizers")
+    words, decoders = ["▁a", "▁b", "▁", *(f"<0x{byte:02X}>" for byte in range(256))], tokenizers.decoders
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({w: i for i, w in enumerate(words)}, [], byte_fallback=True))
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", left=1)]
+    tokenizer.decoder = decoders.Sequence(steps)  # as in Llama 2 and Mixtral
+    tokenizer.add_special_tokens(["</s>"])
+    stream = TextStream(tokenizer, [0])
+    assert "".join(stream.add(tokenizer.token_to_id(piece)) for piece in pieces.split()) + stream.rest() == wanted
 
 
 def test_the_command_prints_each_text_and_the_rates(tmp_path_factory, capsys):

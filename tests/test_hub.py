@@ -7,11 +7,13 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from checkpoints import FAMILIES, edited, reference, reference_logits, saved
+from checkpoints import FAMILIES, edited, loaded, reference, reference_logits, reference_tokens, saved
+from reference_models import cross_entropy
 from safetensors.numpy import load_file, save_file
 
 import spmdpart
 from spmdpart.cli import main
+from spmdpart.hub import tensors
 
 TOKENS = np.random.default_rng(0).integers(67, size=(3, 10))
 MESHES = {"one device": {}, "expert": {"expert": 8}, "tensor": {"model": 8}}
@@ -64,6 +66,34 @@ def test_loss_and_gradients_match_transformers(mixtral):
     np.testing.assert_allclose(np.reshape(np.asarray(outputs["grad:layer.mixture.wi"]), wanted.shape), wanted, 0, 1e-5)
 
 
+@pytest.mark.parametrize("given_by", ["mask", "labels"])
+def test_the_loss_on_an_answer_has_the_prompt_as_context_and_ignores_the_padding(mixtral, given_by):
+    places, ends = np.arange(9), np.array([[9], [6], [0]])
+    is_context = places < ends
+    is_answer = is_context & np.isin(places, [3, 5, 6, 8])
+    model = spmdpart.load(mixtral, mesh={"expert": 2, "model": 3}, consts={"B": 3, "S": 9}, grad="loss")
+    weights, tokens, labels = model.init(), np.where(is_context, TOKENS[:, :-1], 10**6), TOKENS[:, 1:]
+    if given_by == "mask":
+        ours = model(**weights, tokens=tokens, labels=np.where(is_answer, labels, 5000), mask=is_answer)
+    else:
+        ours = model(**weights, tokens=tokens, labels=np.where(is_answer, labels, -100), mask=np.ones((3, 9), bool))
+    wanted = cross_entropy(reference_logits(reference("mixtral"), TOKENS[:, :-1]), labels, is_answer)
+    np.testing.assert_allclose(ours["cross_entropy"], wanted, 1e-5)
+    assert all(np.isfinite(np.asarray(value)).all() for value in ours.values())
+    whole = model(**weights, tokens=tokens, labels=labels, mask=is_context)
+    assert np.sum(ours["load"]) == is_context.sum() * 2 * 2  # choices, layers
+    np.testing.assert_array_equal(ours["load"], whole["load"])
+    np.testing.assert_allclose(ours["aux_loss"], whole["aux_loss"], 1e-6)
+
+
+def test_padding_on_the_left_and_in_holes_is_skipped_on_a_mesh(mixtral):
+    mask = np.stack([np.arange(10) >= 4, np.arange(10) % 3 > 0, np.arange(10) < 7])
+    model = spmdpart.load(mixtral, mesh={"expert": 2, "model": 2}, consts={"task": "logits", "B": 3, "S": 10})
+    ours = np.asarray(model(**model.init(), tokens=TOKENS, mask=mask)["logits"])
+    for row, tokens, is_real in zip(ours, TOKENS, mask):
+        np.testing.assert_allclose(row[is_real], reference_logits(reference("mixtral"), [tokens[is_real]])[0], 0, 1e-4)
+
+
 def test_train_fine_tunes_a_checkpoint(mixtral, tmp_path, capsys):
     pytest.importorskip("optax")
     (text := tmp_path / "text.txt").write_text(" ".join(f"t{i % 7}" for i in range(2000)))
@@ -93,6 +123,63 @@ def test_bf16_files_are_widened_exactly(mixtral, tmp_path):
     save_file(narrow, file)
     table = spmdpart.load(tmp_path, mesh={"model": 4}).init()["unembed.table"]
     np.testing.assert_array_equal(table, narrow["lm_head.weight"].astype(np.float32))
+
+
+def with_tensors(folder, change):
+    file = folder / "model.safetensors"
+    save_file(change(load_file(file)), file, {"format": "pt"})
+    return folder
+
+
+def head_like_embedding(weights, last_row):
+    head = weights[tensors.EMBEDDING].copy()
+    head[-1] *= last_row
+    return weights | {tensors.HEAD: head}
+
+
+@pytest.mark.parametrize(
+    "change, stays_tied",
+    [
+        (lambda weights: head_like_embedding(weights, 1), True),
+        (lambda weights: head_like_embedding(weights, 2), False),
+        (lambda weights: {name: x for name, x in weights.items() if name != tensors.EMBEDDING}, True),
+    ],
+    ids=["equal", "one row differs", "only the head"],
+)
+def test_a_stored_head_decides_whether_it_is_tied(mixtral, tmp_path, monkeypatch, change, stays_tied):
+    monkeypatch.setattr(tensors, "COMPARED_AT_ONCE", 300)
+    folder = with_tensors(edited(mixtral, tmp_path, tie_word_embeddings=True), change)
+    np.testing.assert_allclose(logits(folder), reference_logits(loaded(folder), TOKENS), 0, 1e-4)
+    assert ("unembed.table" not in spmdpart.load(folder).inputs) == stays_tied
+
+
+@pytest.mark.parametrize("kept_wide, storage", [("", "f32"), ("gate.weight", "f32"), ("nothing", "bf16")])
+def test_a_config_that_says_bf16_rounds_no_weight(mixtral, tmp_path, kept_wide, storage):
+    def narrowed(weights):
+        return {name: x if name.endswith(kept_wide) else x.astype(jax.numpy.bfloat16) for name, x in weights.items()}
+
+    folder = with_tensors(edited(mixtral, tmp_path, dtype="bfloat16"), narrowed)
+    np.testing.assert_allclose(logits(folder), reference_logits(loaded(folder), TOKENS), 0, 1e-4)
+    assert spmdpart.load(folder, consts={"task": "logits"}).inputs["embedding"].type.dtype == storage
+
+
+def test_weights_that_arrive_after_compilation_and_contradict_it_are_refused(mixtral, tmp_path):
+    (edited(mixtral, tmp_path, tie_word_embeddings=True) / "model.safetensors").rename(tmp_path / "coming")
+    model = spmdpart.load(tmp_path)
+    (tmp_path / "coming").rename(tmp_path / "model.safetensors")
+    with pytest.raises(spmdpart.Error, match="the weights contradict tie_word_embeddings"):
+        model.init()
+
+
+def test_a_tensor_in_two_files_must_be_the_same_in_both(tmp_path, tmp_path_factory):
+    many = saved("mixtral", tmp_path_factory, save_original_format=False, max_shard_size="60KB")
+    first, *_, last = sorted(edited(many, tmp_path).glob("model-*"))
+    name, weight = load_file(first).popitem()
+    save_file(load_file(last) | {name: weight}, last)
+    assert_same_logits("mixtral", tmp_path)
+    save_file(load_file(last) | {name: weight + 1}, last)
+    with pytest.raises(spmdpart.Error, match=f"both hold {name}, with different values"):
+        spmdpart.load(tmp_path).init()
 
 
 def test_the_documented_program_adds_a_model_without_python(tmp_path, tmp_path_factory):
@@ -159,15 +246,26 @@ def test_quantised_tensors_are_refused(mixtral, tmp_path):
     not os.environ.get("SPMDPART_TEST_GRANITE"), reason="set SPMDPART_TEST_GRANITE=1: it fetches 2.7 GB"
 )
 def test_granite_knows_the_capital_of_france_and_matches_transformers(capsys):
-    import torch
     import transformers
 
     name, prompt = "ibm-granite/granite-3.1-1b-a400m-instruct", "The capital of France is"
-    assert main(["generate", name, "--prompt", prompt, "--tokens", "2", "--mesh", "expert=4,model=2"]) == 0
-    assert capsys.readouterr().out == f"{prompt} Paris\n"
-    tokens = np.array([transformers.AutoTokenizer.from_pretrained(name)(prompt).input_ids])
-    ours = logits(name, tokens, mesh={"model": 8})
-    theirs = transformers.AutoModelForCausalLM.from_pretrained(
-        name, dtype=torch.float32, experts_implementation="eager"
-    )
-    np.testing.assert_allclose(ours, reference_logits(theirs, tokens), 0, 1e-4)
+    assert main(["generate", name, "--prompt", prompt, "--tokens", "12", "--mesh", "expert=4,model=2"]) == 0
+    text, tokenizer = capsys.readouterr().out, transformers.AutoTokenizer.from_pretrained(name)
+    question = [{"role": "user", "content": "What is the capital of France?"}]
+    asked = tokenizer.apply_chat_template(question, add_generation_prompt=True)["input_ids"]
+    turn = np.array([asked + tokenizer("The capital of France is Paris.").input_ids + [tokenizer.eos_token_id]])
+    tokens, labels = turn[:, :-1], turn[:, 1:]
+    is_answer = np.arange(tokens.shape[1])[None] >= len(asked) - 1
+
+    theirs, ids = loaded(name), tokenizer(prompt).input_ids
+    assert text.startswith(f"{prompt} Paris")
+    assert text == tokenizer.decode(ids + reference_tokens(theirs, ids, 12), skip_special_tokens=True) + "\n"
+    short, long = reference_logits(theirs, [ids]), reference_logits(theirs, tokens)
+    del theirs
+    np.testing.assert_allclose(logits(name, [ids], mesh={"model": 8}), short, 0, 1e-4)
+
+    model = spmdpart.load(name, mesh={"expert": 4, "model": 2}, consts={"B": 1, "S": tokens.shape[1]})
+    weights, wanted = model.init(), cross_entropy(long, labels, is_answer)
+    for given, mask in ((labels, is_answer), (np.where(is_answer, labels, -100), np.ones_like(is_answer))):
+        loss = model(**weights, tokens=tokens, labels=given, mask=mask)["cross_entropy"]
+        np.testing.assert_allclose(loss, wanted, 0, 1e-4)

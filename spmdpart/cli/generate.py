@@ -73,19 +73,18 @@ def _print_texts(
     tokenizer: Tokenizer, texts: list[str], prompts: list[list[int]], stream: Iterable[list[int | None]]
 ) -> list[tuple[float, int]]:
     """Stream the first text, and print the others after it. Gives each step's time and number of tokens."""
-    from tokenizers.decoders import DecodeStream
-
+    from spmdpart.hub.tokenizer import TextStream
     from spmdpart.views.console import printable
 
-    decoders = [DecodeStream(prompt, skip_special_tokens=True) for prompt in prompts]
+    decoders = [TextStream(tokenizer, prompt) for prompt in prompts]
     pending, steps = list(texts), []
     for tokens in stream:
         steps.append((time.perf_counter(), len(tokens) - tokens.count(None)))
         for row, token in enumerate(tokens):
             if token is not None:
-                pending[row] += decoders[row].step(tokenizer, token) or ""
+                pending[row] += decoders[row].add(token)
         sys.stdout.write(printable(pending[0]))
         sys.stdout.flush()
         pending[0] = ""
-    print(printable("\n\n".join(pending)))
+    print(printable("\n\n".join(text + decoder.rest() for text, decoder in zip(pending, decoders))))
     return steps

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,12 +13,15 @@ from spmdpart.extras import require_extra
 from spmdpart.grammar.checkpoints import ConfiguredSource
 from spmdpart.grammar.draft import Config
 from spmdpart.grammar.parser import read_source
+from spmdpart.hub.config import interpreted
 from spmdpart.hub.tokenizer import read_tokenizer
 from spmdpart.ir.source import Error
 from spmdpart.text import read_text
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
+
+    from spmdpart.hub.tensors import StoredTensors
 
 MODELS = Path(__file__).with_name("models")
 WEIGHTS = "model.safetensors"
@@ -32,10 +36,11 @@ class Checkpoint:
         self.folder = Path(name) if os.path.isdir(name) else None
         self._revision: str | None = None
         path = self.require("config.json")
-        self.config = Config(str(path) if self.folder else f"{self.name}/config.json", read_json(path))
+        self.config = Config(str(path) if self.folder else f"{self.name}/config.json", interpreted(read_json(path)))
+        self._tensors: StoredTensors | None = None
         self._revision = path.parent.name  # on the hub, every later file comes from the same commit
 
-    def find(self, file: str) -> Path | None:
+    def find(self, file: str, download: bool = True) -> Path | None:
         if self.folder:
             return self.folder / file if os.path.isfile(self.folder / file) else None
         require_extra("hub", f"fetching {self.name} from the Hugging Face hub", "huggingface_hub")
@@ -43,7 +48,7 @@ class Checkpoint:
 
         try:
             cached = self._revision and try_to_load_from_cache(self.name, file, revision=self._revision)
-            if cached is not None:  # a path, or a mark that this commit has no such file: neither needs the network
+            if cached is not None or not download:  # a path, or a mark that this commit has no such file
                 return Path(cached) if isinstance(cached, str) else None
             return Path(hf_hub_download(self.name, file, revision=self._revision))
         except errors.RemoteEntryNotFoundError:
@@ -54,8 +59,8 @@ class Checkpoint:
             message = f"there is no folder called {self.name}, and its {file} cannot be fetched from the hub"
             raise Error(message, notes=cause, help=help) from None
 
-    def require(self, file: str) -> Path:
-        if path := self.find(file):
+    def require(self, file: str, download: bool = True) -> Path:
+        if path := self.find(file, download):
             return path
         raise Error(f"{self.name} has no {file}", help="give a whole checkpoint, as save_pretrained writes it")
 
@@ -72,21 +77,31 @@ class Checkpoint:
         return known[kind]
 
     def source(self, program: Path | None = None) -> tuple[ConfiguredSource, Path]:
-        """A program's text with this config, and the folder of its imports."""
-        file = program or self.program()
+        """A program's text with this config, as any weights on disk correct it, and the folder of its imports."""
+        file, settings = program or self.program(), dict(self.config.settings)
         source = read_source(file)
-        return ConfiguredSource(source.name, source.text, self.config), file.parent
+        with suppress(Error):  # a report needs no weights, and `init` says what is wrong with them
+            settings |= self.tensors(download=False).corrections(settings)
+        return ConfiguredSource(source.name, source.text, Config(self.config.file, settings)), file.parent
 
-    def weight_files(self) -> list[Path]:
-        if path := self.find(WEIGHTS):
+    def tensors(self, download: bool = True) -> StoredTensors:
+        if self._tensors is None:
+            files = self._weight_files(download)
+            from spmdpart.hub.tensors import StoredTensors
+
+            self._tensors = StoredTensors(files)
+        return self._tensors
+
+    def _weight_files(self, download: bool) -> list[Path]:
+        if path := self.find(WEIGHTS, download):
             return [path]
-        if not (index := self.find(f"{WEIGHTS}.index.json")):
+        if not (index := self.find(f"{WEIGHTS}.index.json", download)):
             note = "other formats, such as pytorch_model.bin, are pickles, which can run code and are never read"
             raise Error(f"{self.name} has no {WEIGHTS}", notes=[note], help="convert the weights to safetensors")
         files = read_json(index).get("weight_map")
         if not isinstance(files, dict) or not all(isinstance(f, str) and Path(f).name == f for f in files.values()):
             raise Error(f"{index} has no weight_map from tensors to files beside it", help="download it again")
-        return [self.require(file) for file in sorted(set(files.values()))]
+        return [self.require(file, download) for file in sorted(set(files.values()))]
 
     def tokenizer(self) -> Tokenizer:
         return read_tokenizer(self.require("tokenizer.json"))

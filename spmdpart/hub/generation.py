@@ -2,6 +2,8 @@
 
 import logging
 import math
+import zlib
+from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Unpack
@@ -61,7 +63,7 @@ class Generator:
         chunks = math.ceil(prompt_length / LONGEST_CHUNK)
         self.chunk = _round_up(prompt_length / chunks, CHUNK_STEP)
         cache = _round_up(max(chunks * self.chunk, prompt_length + tokens), CACHE_STEP)
-        own = {"task": "generate", "B": batch, "S": 1, "cache": cache, **sampling.consts()}
+        own = {"task": "generate", "B": batch, "S": 1, "cache": cache, "seed_per_row": True, **sampling.consts()}
         given = options.get("consts") or {}
         if clashes := [name for name in own if name in given]:
             raise Error(f"generation sets the const {clashes[0]} itself", help="leave it out")
@@ -76,6 +78,7 @@ class Generator:
         self._vocabulary: Any = checkpoint.config.settings.get("vocab_size", math.inf)
         require_peak(self.prefill.mesh, self.prefill.stages)
         self._values = self.decode.init()
+        self._requests = 0
 
     def _widens_cache(self) -> bool:
         """A CPU writes to a 16-bit array through an f32 copy of all of it."""
@@ -85,31 +88,38 @@ class Generator:
 
     def compile(self) -> None:
         """Compile now, and not in the first request, by running on nothing but padding."""
+        self._requests += 1
         for model, length in ((self.prefill, self.chunk), (self.decode, 1)):
             _log.info("the step of %d tokens" if length > 1 else "the step of %d token", length)
             nothing = np.zeros((self.batch, length), np.int32)
-            inputs = {"tokens": nothing, "mask": nothing > 0, "position": nothing[:, 0], "seed": 0}
+            inputs = {"tokens": nothing, "mask": nothing > 0, "position": nothing[:, 0], "seed": nothing[:, 0]}
             np.asarray(self._run(model, inputs)["next_tokens"])
 
     def stream(
         self, prompts: Sequence[Sequence[int]], seed: int = 0, stop: Collection[int] = ()
     ) -> Iterator[list[int | None]]:
         """The next token of each prompt, step by step. After a token in `stop`, a prompt gets None."""
-        lengths = self._lengths(prompts)
-        latest = self._read_prompts(prompts, lengths, seed)
+        lengths, seeds = self._lengths(prompts), _prompt_seeds(prompts, seed)
+        request = self._requests = self._requests + 1
+        latest = self._read_prompts(prompts, lengths, seeds)
         is_open = np.ones(self.batch, bool)
         mask = np.ones((self.batch, 1), bool)
-        inputs = self.decode.place({"tokens": latest, "mask": mask, "position": lengths, "seed": seed})
+        inputs = self.decode.place({"tokens": latest, "mask": mask, "position": lengths, "seed": seeds})
         for step in range(self.tokens):
             latest = inputs["tokens"]
             if 0 < step < self.tokens - 1:  # the devices start on the next token before the host reads this one
                 self._advance(inputs)
             chosen = np.asarray(latest)[:, 0]
+            if (failed := np.flatnonzero(is_open & (chosen < 0))).size:
+                message = f"the logits of prompt {failed[0] + 1} are not finite after {step} new tokens"
+                raise Error(message, help="if dtype or cache_dtype is f16, use bf16 or f32; or else check the weights")
             yield [int(token) if is_wanted else None for token, is_wanted in zip(chosen, is_open)]
             is_open &= ~np.isin(chosen, list(stop))
-            if not is_open.any():
+            if not is_open.any() or step == self.tokens - 1:
                 return
-            if step == 0 and self.tokens > 1:  # nothing may delay the first token
+            if request != self._requests:
+                raise Error("a later request has taken this one's cache", help="finish each stream before the next")
+            if step == 0:  # nothing may delay the first token
                 self._advance(inputs)
 
     def _lengths(self, prompts: Sequence[Sequence[int]]) -> NDArray[np.int32]:
@@ -122,16 +132,18 @@ class Generator:
             raise Error(message, help="use the checkpoint's own tokenizer")
         return lengths
 
-    def _read_prompts(self, prompts: Sequence[Sequence[int]], lengths: NDArray[np.int32], seed: int) -> NDArray[Any]:
-        """Fill the cache, and choose each prompt's first new token. What padding leaves there is overwritten later."""
+    def _read_prompts(
+        self, prompts: Sequence[Sequence[int]], lengths: NDArray[np.int32], seeds: NDArray[np.int32]
+    ) -> NDArray[Any]:
+        """Fill the cache, and choose each prompt's first new token."""
         tokens = np.zeros((self.batch, _round_up(int(lengths.max()), self.chunk)), np.int32)
         for row, prompt in zip(tokens, prompts):
             row[: len(prompt)] = prompt
         chosen = np.zeros((self.batch, 1), np.int32)
         for start in range(0, tokens.shape[1], self.chunk):
             mask = start + np.arange(self.chunk) < lengths[:, None]
-            inputs = {"tokens": tokens[:, start : start + self.chunk], "mask": mask, "seed": seed}
-            outputs = self._run(self.prefill, inputs | {"position": np.full(self.batch, start)})
+            inputs = {"tokens": tokens[:, start : start + self.chunk], "mask": mask, "seed": seeds}
+            outputs = self._run(self.prefill, inputs | {"position": np.minimum(lengths, start)})
             chosen = np.where(mask[:, :1], np.asarray(outputs["next_tokens"]), chosen)
         return chosen
 
@@ -143,6 +155,17 @@ class Generator:
         outputs = model(**self._values, **inputs)
         self._values |= {name: outputs[name] for name in model.executable.state}
         return outputs
+
+
+def _prompt_seeds(prompts: Sequence[Sequence[int]], seed: int) -> NDArray[np.int32]:
+    """A prompt's seed depends on no other prompt, but each further copy of it gets a new one."""
+    copies: Counter[str] = Counter()
+    seeds = []
+    for prompt in prompts:
+        ids = " ".join(str(int(token)) for token in prompt)
+        seeds.append(zlib.crc32(f"{seed}: {copies[ids]}: {ids}".encode()) >> 1)
+        copies[ids] += 1
+    return np.array(seeds, np.int32)
 
 
 def _round_up(size: float, step: int) -> int:

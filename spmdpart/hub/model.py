@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from spmdpart.hub.checkpoint import Checkpoint
+from spmdpart.ir.source import Error
 from spmdpart.model import Model, Options, build
 from spmdpart.passes.derive import initialization
 from spmdpart.passes.stages import Stages
@@ -19,9 +20,10 @@ class PretrainedModel(Model):
     """It needs only config.json until `init`. `program` replaces the bundled one."""
 
     def __init__(self, checkpoint: Checkpoint, program: Path | None, options: Options) -> None:
-        built = build(*checkpoint.source(program), options)
+        source, directory = checkpoint.source(program)
+        built = build(source, directory, options)
         super().__init__(built.stages, built._devices)
-        self.checkpoint, self._is_bundled = checkpoint, program is None
+        self.checkpoint, self._config, self._is_bundled = checkpoint, source.config, program is None
 
     def init(self, seed: int = 0) -> dict[str, Any]:
         """The checkpoint's weights on the devices. State, and params without `from`, start as in any model."""
@@ -31,6 +33,11 @@ class PretrainedModel(Model):
         require_memory(self.mesh, self.inputs.values())
         stored = [port for port in self.inputs.values() if port.checkpoint]
         weights = Weights(self.checkpoint)
+        if wrong := weights.entries.corrections(self._config.settings):
+            message = (
+                f"the weights contradict {' and '.join(wrong)} in {self._config.file}, from which this was compiled"
+            )
+            raise Error(message, help="load it again: now that the weights are on disk, they decide")
         found = {port.name: weights.locate(port) for port in stored}
         if self._is_bundled:  # a user's program may want only a part of the model
             weights.require_all_located()

@@ -1,33 +1,24 @@
 """From safetensors files to shards. Each shard is filled slice by slice, so no param is ever whole on the host."""
 
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from itertools import product
-from pathlib import Path
 from typing import Any, NamedTuple, cast
 
 import jax
 import numpy as np
 from numpy.typing import NDArray
-from safetensors import SafetensorError, safe_open
 
 from spmdpart.grammar.checkpoints import StoredName
 from spmdpart.hub.checkpoint import Checkpoint
+from spmdpart.hub.tensors import FLOATS, HEAD, ROPE_TABLE
 from spmdpart.ir.graph import Port
 from spmdpart.ir.source import Error
 from spmdpart.ir.types import Shape
 from spmdpart.runtime.arrays import Padded, stored_rows, wrap
 
-FLOATS = ("F64", "F32", "F16", "BF16")
 ALIGNMENT = 64  # a CPU device adopts a host buffer that is aligned to this, and copies any other
 MISMATCH = "do config.json, the weights and the program belong together?"
-
-
-class Entry(NamedTuple):
-    file: Path
-    shape: Shape
-    dtype: str
 
 
 class Located(NamedTuple):
@@ -37,14 +28,8 @@ class Located(NamedTuple):
 
 class Weights:
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self.checkpoint = checkpoint
-        self.entries: dict[str, Entry] = {}
+        self.checkpoint, self.entries = checkpoint, checkpoint.tensors()
         self._located: set[str] = set()
-        for path in checkpoint.weight_files():
-            with _opened(path) as file:
-                for name in file.offset_keys():
-                    tensor = file.get_slice(name)
-                    self.entries[name] = Entry(path, tuple(tensor.get_shape()), tensor.get_dtype())
 
     def locate(self, port: Port) -> Located:
         """Find the spelling that this checkpoint uses for a param, and check all its tensors against the param."""
@@ -67,7 +52,7 @@ class Weights:
 
     def require_all_located(self) -> None:
         """A tensor that nothing reads belongs to some feature that the program would silently leave out."""
-        derived = ("lm_head.weight", "rotary_emb.inv_freq")  # some files repeat a tied embedding, or RoPE's table
+        derived = (HEAD, ROPE_TABLE)  # some files repeat a tied embedding, or RoPE's table
         if unread := [name for name in self.entries if name not in self._located and not name.endswith(derived)]:
             message = f"{self.entries[unread[0]].file} holds {unread[0]}, for which the program has no param"
             notes = [f"{len(unread) - 1} more tensors are unread"] * (len(unread) > 1)
@@ -107,9 +92,7 @@ class Weights:
             first, stride = box[run[0]], math.prod(shape[dim] for dim in run[1:])
             in_file.append(slice(first.start * stride, first.stop * stride))
             seen[run[0]], in_memory[run[0]] = len(first), slice(None)
-        with _opened(entry.file) as file:  # a file that stayed mapped would count towards our memory
-            part: NDArray[Any] = file.get_slice(name)[tuple(in_file)] if in_file else file.get_tensor(name)
-        return part.reshape(seen)[tuple(in_memory)]
+        return entry.read(*in_file).reshape(seen)[tuple(in_memory)]
 
 
 def _runs(shape: Shape, stored: Shape) -> list[range] | None:
@@ -127,12 +110,3 @@ def _aligned_zeros(shape: Shape, dtype: Any) -> NDArray[Any]:
     size = math.prod(shape) * np.dtype(dtype).itemsize
     raw = np.zeros(size + ALIGNMENT, np.uint8)
     return np.ndarray(shape, dtype, raw.data, offset=-raw.ctypes.data % ALIGNMENT)
-
-
-@contextmanager
-def _opened(path: Path) -> Iterator[Any]:
-    try:
-        with safe_open(path, "np") as file:
-            yield file
-    except (OSError, SafetensorError) as error:
-        raise Error(f"cannot read {path}: {error}", help="if it is cut short, download it again") from None

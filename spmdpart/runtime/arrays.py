@@ -11,7 +11,10 @@ from numpy.typing import NDArray
 
 from spmdpart.ir.graph import Port
 from spmdpart.ir.source import Error
-from spmdpart.ir.types import Shape
+from spmdpart.ir.types import BF16, F16, F32, I32, Shape
+
+# Each dtype holds every integer up to this size.
+EXACT_UP_TO = {I32: 2**31 - 1, F32: 2**24, F16: 2**11, BF16: 2**8}
 
 
 @jax.tree_util.register_dataclass
@@ -44,6 +47,13 @@ class Padded:
 
     def _logical(self, array: Any) -> Any:
         return (array[np.array(self.rows)] if self.rows else array)[tuple(map(slice, self.shape))]
+
+
+class UncheckedIntegers(Error, ValueError):
+    """Traced integers that their port might not hold.
+
+    As a `ValueError`, it sends a call on concrete arrays back from `jax.jit` to `place`, which can see their values.
+    """
 
 
 def dtype_of(port: Port) -> np.dtype[Any]:
@@ -80,17 +90,40 @@ def host_array(port: Port, value: Any) -> NDArray[Any]:
         array = np.asarray(value)
     except (TypeError, ValueError) as error:
         raise Error(f"{port.name} is {port.type}, but got something that is no array: {error}", port.span) from None
+    if array.dtype == object and all(isinstance(entry, int) for entry in array.flat):  # past 64 bits
+        raise _cannot_hold(port, max(array.flat, key=abs))
     check_fit(port, array)
-    converted = array.astype(dtype_of(port), copy=False)
-    if converted is not array and jnp.issubdtype(array.dtype, jnp.integer) and not np.array_equal(converted, array):
-        changed = array[converted != array].flat[0]
-        raise Error(f"{port.name} is {port.type}, which cannot hold {changed}", port.span, help="pass smaller numbers")
-    return converted
+    _check_integers(port, array)
+    return array.astype(dtype_of(port), copy=False)
+
+
+def _check_integers(port: Port, array: NDArray[Any] | jax.Array) -> None:
+    """Refuse integers that would change in the port's dtype. In a trace, only their type can vouch for them."""
+    if array.dtype.kind not in "iu" or np.iinfo(array.dtype).max <= EXACT_UP_TO[port.type.dtype]:
+        return
+    dtype = dtype_of(port)
+    if isinstance(array, jax.core.Tracer):
+        message = f"{port.name} is {port.type}, which cannot hold every {array.dtype}, and a trace hides the values"
+        raise UncheckedIntegers(message, port.span, help=f"if they fit, convert it with .astype({dtype.name!r})")
+    parts = [shard.data for shard in array.addressable_shards] if isinstance(array, jax.Array) else [array]
+    for part in map(np.asarray, parts):
+        with np.errstate(over="ignore", invalid="ignore"):
+            converted = part.astype(dtype)
+            # Converting back misses a wrap, and comparing directly misses what float64 rounds away.
+            is_changed = (converted != part) | (converted.astype(part.dtype) != part)
+        if is_changed.any():
+            raise _cannot_hold(port, part[is_changed][0])
+
+
+def _cannot_hold(port: Port, number: int) -> Error:
+    fix = "pass floats to have them rounded" if port.type.dtype.is_float else "pass smaller numbers"
+    return Error(f"{port.name} is {port.type}, which cannot hold {number}", port.span, help=fix)
 
 
 def traced_array(port: Port, value: Any, padded: Shape) -> jax.Array:
     """The padded array for a `jax.Array`, a tracer or a `Padded`."""
     check_fit(port, value)
+    _check_integers(port, value.array if isinstance(value, Padded) else value)
     rows = stored_rows(port)
     if isinstance(value, Padded) and (value.array.shape, value.rows) == (padded, rows):
         return jnp.asarray(value.array, dtype_of(port))

@@ -175,3 +175,52 @@ def test_the_bias_moves_against_the_load():
         bias = routers.balanced_bias(bias, routes, rate=0.5)
     """)
     np.testing.assert_array_equal(model(bias=np.zeros(4, np.float32))["bias"], [-0.5, 0, 0.5, 0])
+
+
+VANISHING = [
+    "route_top2(scores, 4)",
+    "route_top2(scores, 4, noise=full([S], 0.5), mask=arange(S) > 0)",
+    "route_topk(scores, 1)",
+    "route_topk(scores, 3)",
+    "route_grouped(scores, 2, 2)",
+    "routers.group_limited(scores, 2, 2, 1, scale=2.5)",
+    "routers.group_limited(scores, 2, 2, 1, normalize=false)",
+    "routers.expert_choice(scores, 2)",
+]
+
+
+@pytest.mark.parametrize("dtype", ["f32", "bf16", "f16"])
+def test_vanishing_scores_give_finite_weights_losses_and_gradients(dtype):
+    logits = np.arange(0, -112, -0.5)[:, None] - [0, 0.25, 0.5, 1]
+    tiny = 2.0 ** -np.arange(len(logits))[:, None] * [1, 0.5, 0.25, 0]  # through the subnormals of each dtype, to zero
+    program = f"import routers\nconst S = {2 * len(tiny)}\ninput z: {dtype}[S // 2, 4]\ninput s: {dtype}[S // 2, 4]\n"
+    for number, router in enumerate(VANISHING):
+        program += f"""
+            scores = concatenate([sigmoid(z), s])
+            r = {router}
+            loss = 10 * sum(cast(r.weights[:, 0], f32)) + r.aux_loss
+            output weights{number} = r.weights
+            output loss{number} = loss
+            output gradients{number} = grad(loss, [z, s])
+        """
+    results = spmdpart.compile(program)(z=logits, s=tiny)
+    assert [name for name, x in results.items() if not np.isfinite(np.asarray(x, float)).all()] == []
+
+
+@pytest.mark.parametrize(("dtype", "small", "smaller"), [("f32", 2**-90, 2**-120), ("f16", 2**-11, 2**-22)])
+def test_small_scores_keep_their_shares_until_they_are_zero(dtype, small, smaller):
+    model = spmdpart.compile(f"""
+        input scores: {dtype}[4, 2]
+        output weights = route_topk(scores, 2).weights
+        output gradient = grad(sum(weights[:, 0]), scores)
+    """)
+    results = model(scores=np.outer([1 / 4, small, smaller, 0], [3, 1]))
+    np.testing.assert_array_equal(results["weights"], [[0.75, 0.25]] * 3 + [[0, 0]])
+    np.testing.assert_array_equal(results["gradient"], np.outer([4, 1 / small, 0, 0], [1 / 16, -3 / 16]))
+
+
+@pytest.mark.parametrize("shape", [(0, 3, 4), (2, 0, 4)])
+def test_a_batch_without_tokens_has_no_loss(shape):
+    losses = "[route_top2(gates, 2).aux_loss, route_topk(gates, 2).aux_loss]"
+    model = spmdpart.compile(f"input gates: f32{list(shape)}\noutput losses = {losses}")
+    np.testing.assert_array_equal(model(gates=np.zeros(shape))["losses"], [0, 0])

@@ -5,13 +5,22 @@ Routes are a record. `dispatch` and `combine` read its `slots`, `count`, `capaci
 
 from spmdpart.grammar.draft import Draft, check_shape
 from spmdpart.grammar.functions.indexing import as_index
-from spmdpart.grammar.functions.registry import Integers, builtin, dimensions
+from spmdpart.grammar.functions.registry import Integers, builtin, dimension, dimensions
+from spmdpart.grammar.promotion import kind_of
 from spmdpart.grammar.values import Record, describe, expected, is_integer
 from spmdpart.ir.graph import Value
 from spmdpart.ir.ops.indexing import ScatterAdd
 from spmdpart.ir.ops.routing import AssignSlots, Combine, Dispatch, virtual_rows
 from spmdpart.ir.source import Error
 from spmdpart.ir.types import BOOL, I32
+
+
+@builtin
+def normalized(b: Draft, scores: Value, epsilon: float = 0) -> Value:
+    """Scores over their sum along the last dimension. Where they have all vanished, it gives zeros and not 0 / 0."""
+    scores = b.cast(scores, kind_of(scores).as_float().dtype)
+    total = b.sum(scores, [dimension(-1, scores)], keepdims=True)
+    return b.apply("div_by_total", scores, b.apply("add", total, epsilon) if epsilon else total)
 
 
 @builtin

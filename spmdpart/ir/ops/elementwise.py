@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from spmdpart.ir.graph import Node, Value
 from spmdpart.ir.op import Cotangents, Op, Rule, Types, Values, aligned, only
-from spmdpart.ir.types import BOOL, F32, DType, TensorType, broadcast_shapes
+from spmdpart.ir.types import BOOL, F16, F32, DType, TensorType, broadcast_shapes
 
 if TYPE_CHECKING:
     from spmdpart.ir.builder import Builder
@@ -29,8 +29,9 @@ def _extremum_gradient(b: Builder, g: Value, out: Value, x: Value, y: Value) -> 
 
 
 def _power_gradient(b: Builder, g: Value, out: Value, x: Value, y: Value) -> Cotangents:
-    slope = b.mul(y, b.apply("pow", x, b.where(b.apply("eq", y, 0), 1, b.apply("sub", y, 1))))
-    return [b.mul(g, slope), b.mul(g, b.mul(out, b.apply("log", b.where(b.apply("eq", x, 0), 1, x))))]
+    nonzero = b.where(b.apply("eq", x, 0), 1, x)
+    slope = b.mul(y, b.apply("pow", b.where(b.apply("eq", y, 0), nonzero, x), b.apply("sub", y, 1)))
+    return [b.mul(g, slope), b.mul(g, b.mul(out, b.apply("log", nonzero)))]
 
 
 def _silu_gradient(b: Builder, g: Value, out: Value, x: Value) -> Cotangents:
@@ -41,6 +42,7 @@ def _silu_gradient(b: Builder, g: Value, out: Value, x: Value) -> Cotangents:
 def _gelu_gradient(b: Builder, g: Value, out: Value, x: Value) -> Cotangents:
     # The tanh form is x * sigmoid(x * (c + k x²)).
     c = 2 * math.sqrt(2 / math.pi)
+    x = b.apply("minimum", b.apply("maximum", x, -16), 16)  # past this the slope is 0 or 1, and x³ overflows f16
     cubic = b.mul(b.mul(x, x), c * 0.044715)
     gate = b.apply("sigmoid", b.mul(x, b.apply("add", cubic, c)))
     inner = b.mul(b.mul(x, b.apply("sub", 1, gate)), b.apply("add", b.mul(cubic, 3), c))
@@ -52,6 +54,12 @@ def _divide_gradient(b: Builder, g: Value, out: Value, x: Value, y: Value) -> Co
     return [scaled, b.apply("neg", b.mul(scaled, out))]
 
 
+def _share_gradient(b: Builder, g: Value, out: Value, x: Value, total: Value) -> Cotangents:
+    """It grows as 1 / total, so it is zero where that leaves `g` too little room below the dtype's largest value."""
+    least = 2**-10 if total.dtype is F16 else 2**-100
+    return _divide_gradient(b, g, out, x, b.where(b.apply("lt", b.apply("abs", total), least), math.inf, total))
+
+
 FUNCTIONS = {
     "add": Function("{} + {}", lambda b, g, out, x, y: [g, g], [[0, 1]]),
     "sub": Function("{} - {}", lambda b, g, out, x, y: [g, b.apply("neg", g)], [[0, 1]]),
@@ -59,6 +67,10 @@ FUNCTIONS = {
     # A pending sum does not pass a division: 1 / 0 is inf, but 1 / 0 + 0 / 0 is NaN.
     "div": Function("{} / {}", _divide_gradient),
     "div_by_nonzero": Function("{} / {}", _divide_gradient, [[0]]),
+    # XLA may multiply by 1 / total, which is finite only for a normal f32.
+    "div_by_total": Function(
+        "({0} / jnp.where(jnp.abs({1}) < jnp.float32(2**-126), jnp.float32(1), {1})).astype({0}.dtype)", _share_gradient
+    ),
     "mul_by_nonfinite": Function("{} * {}", lambda b, g, out, x, y: [b.mul(g, y), b.mul(g, x)]),
     "floordiv": Function("{} // {}"),
     "mod": Function("{} % {}", lambda b, g, out, x, y: [g, b.mul(b.apply("neg", g), b.apply("floordiv", x, y))]),

@@ -6,12 +6,12 @@ from typing import Any
 
 from spmdpart.grammar.functions.contraction import matmul
 from spmdpart.grammar.limits import MAX_INTEGER_BITS, MAX_LENGTH
-from spmdpart.grammar.promotion import as_operand, common_kind, convert, kind_of
-from spmdpart.grammar.values import Operand, Tensor, checked, describe, expected, is_integer, too_large, too_long
+from spmdpart.grammar.promotion import Kind, as_operand, common_kind, convert, kind_of
+from spmdpart.grammar.values import Operand, Tensor, checked, describe, expected, too_large, too_long
 from spmdpart.ir.builder import Builder
 from spmdpart.ir.graph import Value
 from spmdpart.ir.source import Error
-from spmdpart.ir.types import BOOL, Scalar
+from spmdpart.ir.types import BOOL, I32, Scalar
 
 # Each operator's meaning on numbers, and its elementwise function in the IR.
 OPERATORS: dict[str, tuple[Callable[[Any, Any], Any], str | None]] = {
@@ -104,10 +104,12 @@ def _on_constants(symbol: str, x: Any, y: Any) -> object:
 
 
 def _on_tensors(b: Builder, function: str, x: Operand, y: Operand) -> Tensor:
+    if function == "pow":
+        return _power(b, x, y)
     kind = common_kind([x, y])
     if function == "div":
         kind = kind.as_float()
-    elif function in ("floordiv", "mod", "pow"):
+    elif function in ("floordiv", "mod"):
         kind = kind.as_number()
     elif function in ("and", "or", "xor") and kind.dtype.is_float:
         message = f"& | ^ need bools or integers, not {describe(x)} and {describe(y)}"
@@ -116,9 +118,17 @@ def _on_tensors(b: Builder, function: str, x: Operand, y: Operand) -> Tensor:
         if function == "sub":
             raise Error("cannot subtract bools", help="use a & ~b, or cast them to i32")
         function = ON_BOOLS.get(function, function)
-    if function == "pow" and is_integer(y):
-        return kind.mark(_integer_power(b, convert(b, x, kind.dtype), y))
     return kind.mark(b.apply(function, convert(b, x, kind.dtype), convert(b, y, kind.dtype)))
+
+
+def _power(b: Builder, x: Operand, y: Operand) -> Tensor:
+    """JAX treats integer exponents apart, and so the result is weak less often than a product would be."""
+    if isinstance(y, int):
+        kind = kind_of(x).as_number()
+        return kind.mark(_integer_power(b, convert(b, x, kind.dtype), y))
+    kind = common_kind([x, y]).as_number()
+    result = b.apply("pow", convert(b, x, kind.dtype), convert(b, y, kind.dtype))
+    return kind.mark(result) if kind.dtype.is_float and kind_of(y) != Kind(I32) else result
 
 
 def _integer_power(b: Builder, x: Value, exponent: int) -> Value:
@@ -126,7 +136,8 @@ def _integer_power(b: Builder, x: Value, exponent: int) -> Value:
     if exponent < 0:
         if not x.dtype.is_float:
             raise Error("an integer has no negative powers", help="cast it to f32 first")
-        return b.apply("div", 1, _integer_power(b, x, -exponent))
+        # Inverting last would give a gradient that overflows long before the true one does.
+        return _integer_power(b, b.apply("div", 1, x), -exponent)
     if exponent < 2:
         return x if exponent else b.constant(1, x.dtype, x.shape)
     root = _integer_power(b, x, exponent // 2)

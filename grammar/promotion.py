@@ -46,11 +46,17 @@ def common_kind(operands: Sequence[Operand]) -> Kind:
     return highest[0] if len(highest) == 1 else Kind(F32)
 
 
+def check_fits_i32(*numbers: float) -> None:
+    for x in numbers:
+        if not I32.limits[0] <= x <= I32.limits[1]:
+            raise Error(f"{x} does not fit in i32", help="cast the tensor beside it to f32, or use a smaller number")
+
+
 def convert(b: Builder, x: Operand, dtype: DType) -> Value:
     if isinstance(x, Tensor):
         return b.cast(strong(x), dtype)
-    if dtype is I32 and not I32.limits[0] <= x <= I32.limits[1]:
-        raise Error(f"{x} does not fit in i32", help="cast the tensor beside it to f32, or use a smaller number")
+    if dtype is I32:
+        check_fits_i32(x)
     return b.constant(x, dtype)
 
 

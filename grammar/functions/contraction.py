@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from spmdpart.grammar.draft import Draft
 from spmdpart.grammar.functions.registry import builtin, converted
-from spmdpart.grammar.promotion import as_operand, promote, shape_of
-from spmdpart.grammar.values import Operand, describe
+from spmdpart.grammar.promotion import Kind, as_operand, common_kind, promote, shape_of
+from spmdpart.grammar.values import Operand, Tensor, describe
 from spmdpart.ir.builder import Builder
 from spmdpart.ir.graph import Value
 from spmdpart.ir.ops.indexing import Gather
@@ -29,7 +29,7 @@ class Term(NamedTuple):
 
 
 @builtin
-def einsum(b: Draft, /, *arguments: object, **options: object) -> Value:
+def einsum(b: Draft, /, *arguments: object, **options: object) -> Tensor:
     if unknown := sorted(options.keys() - {"dtype", "preferred_element_type"}):
         raise Error(f"einsum has no parameter {unknown[0]}", help="its only option is dtype")
     if not 2 <= len(arguments) <= MAX_OPERANDS + 1:
@@ -39,7 +39,7 @@ def einsum(b: Draft, /, *arguments: object, **options: object) -> Value:
     return contract(b, spec, [as_operand(b, x, "each operand of einsum") for x in arguments[1:]], dtype)
 
 
-def matmul(b: Builder, x: Operand, y: Operand) -> Value:
+def matmul(b: Builder, x: Operand, y: Operand) -> Tensor:
     left, right = shape_of(x), shape_of(y)
     if not left or not right:
         raise Error(f"cannot multiply {describe(x)} and {describe(y)} as matrices", help="use * for a scalar")
@@ -54,12 +54,11 @@ def matmul(b: Builder, x: Operand, y: Operand) -> Value:
     return contract(b, f"...{rows}k,...k{columns}->...{rows}{columns}", [x, y])
 
 
-def contract(b: Builder, spec: str, operands: Sequence[Operand], dtype: DType | None = None) -> Value:
-    values = promote(b, operands)
+def contract(b: Builder, spec: str, operands: Sequence[Operand], dtype: DType | None = None) -> Tensor:
+    values, kind = promote(b, operands), Kind(dtype) if dtype else common_kind(operands)
     inputs, out = _letters(spec.replace(" ", ""), values)
     sizes = _sizes([Term(*pair) for pair in zip(inputs, values)])
-    own = values[0].dtype
-    dtype = dtype or own
+    own, dtype = values[0].dtype, kind.dtype
     # 16-bit operands stay as they are under an f32 result: the matrix units widen for free.
     working = own if own.is_float else dtype if dtype.is_float else I32
     summing = F32 if dtype is F32 or (dtype.is_float and dtype is not working) else working
@@ -70,7 +69,7 @@ def contract(b: Builder, spec: str, operands: Sequence[Operand], dtype: DType | 
         terms = [_product(b, terms[i], terms[j], rest, out, summing), *rest]
     letters, result = _summed(b, Term(terms[0].letters, b.cast(terms[0].value, summing)), out)
     result = b.transpose(result, map(letters.index, out))
-    return b.apply("ne", result, 0) if dtype is BOOL else b.cast(result, dtype)
+    return b.apply("ne", result, 0) if dtype is BOOL else kind.mark(b.cast(result, dtype))
 
 
 def _letters(spec: str, values: Sequence[Value]) -> tuple[list[str], str]:

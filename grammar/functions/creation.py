@@ -3,8 +3,8 @@
 import math
 
 from spmdpart.grammar.draft import Draft, check_shape
-from spmdpart.grammar.functions.registry import Integers, builtin, dimension
-from spmdpart.grammar.promotion import as_tensor, convert, kind_of
+from spmdpart.grammar.functions.registry import Integers, builtin, dimension, weak_builtin
+from spmdpart.grammar.promotion import as_tensor, check_fits_i32, convert, kind_of
 from spmdpart.grammar.values import Operand, Tensor, expected, leaves
 from spmdpart.ir.graph import Value
 from spmdpart.ir.source import Error
@@ -28,12 +28,12 @@ def full(b: Draft, shape: Integers, fill_value: Operand, dtype: DType | None = N
     return result if dtype else kind.mark(result)
 
 
-@builtin
+@weak_builtin
 def zeros_like(b: Draft, x: Value, dtype: DType | None = None) -> Value:
     return zeros(b, x.shape, dtype or x.dtype)
 
 
-@builtin
+@weak_builtin
 def ones_like(b: Draft, x: Value, dtype: DType | None = None) -> Value:
     return ones(b, x.shape, dtype or x.dtype)
 
@@ -44,8 +44,14 @@ def arange(b: Draft, start: float, stop: float | None = None, step: float = 1, d
         start, stop = 0, start
     if step == 0 or not all(map(math.isfinite, (start, stop, step, (stop - start) / step))):
         raise Error("arange needs finite bounds, and a step that is not 0", help="write arange(n)")
+    count = max(0, math.ceil((stop - start) / step))
+    last = start + max(count - 1, 0) * step
     own = I32 if all(isinstance(number, int) for number in (start, stop, step)) else F32
-    x = b.cast(b.positions((max(0, math.ceil((stop - start) / step)),), 0), own)
+    if not (dtype or own).is_float:
+        check_fits_i32(start, last)
+    elif max(abs(start), abs(last), abs(step)) > I32.limits[1]:
+        own = F32
+    x = b.cast(b.positions((count,), 0), own)
     x = b.mul(x, convert(b, step, own))
     return b.cast(b.apply("add", x, convert(b, start, own)) if start else x, dtype or own)
 

@@ -31,7 +31,8 @@ def _float_function(name: str, on_numbers: Callable[[float], float] | None) -> N
             with suppress(ValueError, ArithmeticError):  # as a tensor, it becomes inf or NaN
                 return on_numbers(x)
         kind = kind_of(x).as_float()
-        return kind.mark(b.apply(name, convert(b, x, kind.dtype)))
+        result = b.apply(name, convert(b, x, kind.dtype))
+        return result if name == "gelu" else kind.mark(result)  # in JAX, gelu has a constant that is not weak
 
     register(name, function)
 
@@ -42,15 +43,15 @@ for _name, _on_numbers in ON_FLOATS.items():
 
 @builtin
 def abs_(b: Draft, x: Operand) -> Operand:
-    if not isinstance(x, Tensor):
-        return abs(x)
     kind = kind_of(x)
-    return x if kind.dtype is BOOL else kind.mark(b.apply("abs", convert(b, x, kind.dtype)))
+    if kind.dtype is BOOL:
+        return x
+    return kind.mark(b.apply("abs", convert(b, x, kind.dtype))) if isinstance(x, Tensor) else abs(x)
 
 
 @builtin
 def relu(b: Draft, x: Operand) -> Operand:
-    kind = kind_of(x).as_number()
+    kind = common_kind([x, 0])
     return kind.mark(b.apply("relu", convert(b, x, kind.dtype)))
 
 
@@ -58,7 +59,7 @@ def _extreme(b: Draft, name: str, x: Operand, y: Operand) -> Operand:
     kind = common_kind([x, y])
     if isinstance(x, Scalar) and isinstance(y, Scalar) and not (math.isnan(x) or math.isnan(y)):
         result = max(x, y) if name == "maximum" else min(x, y)
-        return float(result) if kind.dtype.is_float else result
+        return float(result) if kind.dtype.is_float else result if kind.dtype is BOOL else int(result)
     return kind.mark(b.apply(name, convert(b, x, kind.dtype), convert(b, y, kind.dtype)))
 
 

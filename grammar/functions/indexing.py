@@ -206,13 +206,13 @@ def _scattered(b: Draft, x: Value, indices: object, updates: Operand) -> tuple[A
     return address, b.broadcast(convert(b, updates, x.dtype), address.shape)
 
 
-@builtin
+@weak_builtin
 def scatter(b: Draft, x: Value, indices: object, updates: Operand) -> Value:
     address, entries = _scattered(b, x, indices, updates)
     return b.one(Scatter(address.dims), x, entries, *address.indices)
 
 
-@builtin
+@weak_builtin
 def scatter_add(b: Draft, x: Value, indices: object, updates: Operand) -> Value:
     if x.dtype is BOOL:
         return b.cast(scatter_add(b, b.cast(x, I32), indices, convert(b, updates, BOOL)), BOOL)

@@ -6,6 +6,8 @@ from typing import Literal
 from spmdpart.grammar.draft import Draft
 from spmdpart.grammar.functions.registry import Integers, builtin, dimension, dimensions, weak_builtin
 from spmdpart.grammar.functions.shapes import along_one_axis
+from spmdpart.grammar.promotion import convert, kind_of
+from spmdpart.grammar.values import Operand, Tensor
 from spmdpart.ir.graph import Value
 from spmdpart.ir.ops.control import StopGradient
 from spmdpart.ir.ops.indexing import Gather, along
@@ -47,12 +49,12 @@ def _extreme(b: Draft, kind: Literal["max", "min"], x: Value, axis: Integers | N
     return b.reduce(kind, x, dims, keepdims)
 
 
-@weak_builtin
+@builtin
 def max_(b: Draft, x: Value, axis: Integers | None = None, keepdims: bool = False) -> Value:
     return _extreme(b, "max", x, axis, keepdims)
 
 
-@weak_builtin
+@builtin
 def min_(b: Draft, x: Value, axis: Integers | None = None, keepdims: bool = False) -> Value:
     return _extreme(b, "min", x, axis, keepdims)
 
@@ -85,7 +87,7 @@ def argmin(b: Draft, x: Value, axis: int | None = None, keepdims: bool = False) 
     return _position_of_extreme(b, x, axis, keepdims, least=True)
 
 
-@weak_builtin
+@builtin
 def cumsum(b: Draft, x: Value, axis: int | None = None) -> Value:
     x, dim = along_one_axis(b, _countable(b, x), axis)
     return b.one(Cumsum(dim), x)
@@ -98,14 +100,14 @@ def _peak(b: Draft, x: Value, dims: list[int]) -> Value:
     return b.reduce("max", b.one(StopGradient(), x), dims, keepdims=True)
 
 
-@weak_builtin
+@builtin
 def softmax(b: Draft, x: Value, axis: Integers | None = (-1,)) -> Value:
     wide, dims = b.cast(x, F32), dimensions(axis, x)
     powers = b.apply("exp", b.apply("sub", wide, _peak(b, wide, dims)))
     return b.cast(b.apply("div", powers, b.sum(powers, dims, keepdims=True)), _float_dtype(x))
 
 
-@weak_builtin
+@builtin
 def log_softmax(b: Draft, x: Value, axis: Integers | None = (-1,)) -> Value:
     wide, dims = b.cast(x, F32), dimensions(axis, x)
     shifted = b.apply("sub", wide, _peak(b, wide, dims))
@@ -113,7 +115,7 @@ def log_softmax(b: Draft, x: Value, axis: Integers | None = (-1,)) -> Value:
     return b.cast(b.apply("sub", shifted, b.apply("log", total)), _float_dtype(x))
 
 
-@weak_builtin
+@builtin
 def logsumexp(b: Draft, x: Value, axis: Integers | None = None, keepdims: bool = False) -> Value:
     wide, dims = b.cast(x, F32), dimensions(axis, x)
     peak = _peak(b, wide, dims)
@@ -123,12 +125,14 @@ def logsumexp(b: Draft, x: Value, axis: Integers | None = None, keepdims: bool =
 
 
 @builtin
-def top_k(b: Draft, x: Value, k: int) -> list[Value]:
+def top_k(b: Draft, x: Operand, k: int) -> list[Tensor]:
+    kind = kind_of(x)
+    x = convert(b, x, kind.dtype)
     size = x.shape[dimension(-1, x)]
     if not 1 <= k <= size:
         raise Error(f"cannot take the {k} largest of {size} entries", help="k must be from 1 to the last size")
     values, indices = b.add(TopK(k), _countable(b, x))
-    return [b.cast(values, x.dtype), indices]
+    return [kind.mark(b.cast(values, x.dtype)), indices]
 
 
 @builtin

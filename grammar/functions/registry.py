@@ -147,9 +147,9 @@ def dimension(axis: int, x: Value, extra: int = 0) -> int:
     return axis % rank
 
 
-def dimensions(axes: Integers | None, x: Value) -> list[int]:
-    """Distinct dimensions of `x`. None means all."""
-    dims = list(range(x.rank)) if axes is None else [dimension(axis, x) for axis in axes]
+def dimensions(axes: Integers | None, x: Value, extra: int = 0) -> list[int]:
+    """Distinct dimensions, among x's and `extra` new ones. None means all."""
+    dims = list(range(x.rank)) if axes is None else [dimension(axis, x, extra) for axis in axes]
     if len(set(dims)) < len(dims):
         raise Error(f"the axes {list(axes or ())} name a dimension twice", help="name each one once")
     return dims

@@ -1,12 +1,14 @@
 """Functions that move entries without looking at them."""
 
 import math
+from typing import Any
 
 from spmdpart.grammar.draft import Draft, check_shape
 from spmdpart.grammar.functions.registry import Integers, builtin, converted, dimension, dimensions, weak_builtin
 from spmdpart.grammar.promotion import as_operand, common_kind, convert, promote, shape_of
 from spmdpart.grammar.values import Operand, Tensor, expected, spell
 from spmdpart.ir.graph import Value
+from spmdpart.ir.ops.indexing import Gather, along
 from spmdpart.ir.source import Error
 from spmdpart.ir.types import resized
 
@@ -34,9 +36,11 @@ def reshape(b: Draft, x: Value, shape: Integers) -> Value:
 
 
 @weak_builtin
-def expand_dims(b: Draft, x: Value, axis: int) -> Value:
-    dim = dimension(axis, x, extra=1)
-    return b.reshape(x, (*x.shape[:dim], 1, *x.shape[dim:]))
+def expand_dims(b: Draft, x: Value, axis: Integers) -> Value:
+    shape = x.shape
+    for dim in sorted(dimensions(axis, x, extra=len(axis))):
+        shape = (*shape[:dim], 1, *shape[dim:])
+    return b.reshape(x, shape)
 
 
 @weak_builtin
@@ -87,7 +91,7 @@ def stack(b: Draft, arrays: list[object], axis: int = 0) -> Tensor:
     operands = _parts(b, "stack", arrays)
     if len(set(map(shape_of, operands))) > 1:
         raise Error(f"cannot stack {spell(arrays)}", help="they must all have one shape")
-    parts = [expand_dims(b, x, axis) for x in promote(b, operands)]
+    parts = [expand_dims(b, x, (axis,)) for x in promote(b, operands)]
     return common_kind(operands).mark(b.concatenate(parts, dimension(axis, parts[0])))
 
 
@@ -110,56 +114,67 @@ def roll(b: Draft, x: Value, shift: Integers, axis: Integers | None = None) -> V
     return x
 
 
-def pairs(b: Draft, widths: object, count: int, what: str) -> list[tuple[int, int]]:
+def pairs(b: Draft, given: object, count: int, what: str, annotation: object = int) -> list[tuple[Any, Any]]:
     """A (before, after) for each of `count` dimensions, from one number, one pair, or a pair for each."""
-    is_nested = isinstance(widths, list) and all(isinstance(entry, list) for entry in widths)
-    rows = [
-        converted(b, row, Integers, what) for row in (widths if is_nested and isinstance(widths, list) else [widths])
-    ]
+    entries: list[Any] = given if isinstance(given, list) else [given]
+    rows = entries if all(isinstance(entry, list) for entry in entries) else [entries]
     if len(rows) not in (1, count) or any(len(row) not in (1, 2) for row in rows):
-        raise expected(what, f"a number, a pair [before, after], or {count} such pairs", widths)
+        raise expected(what, f"a number, a pair [before, after], or {count} such pairs", given)
+    rows = [[converted(b, entry, annotation, what) for entry in row] for row in rows]
     return [(row[0], row[-1]) for row in (rows * count)[:count]]
 
 
 @weak_builtin
-def pad(b: Draft, x: Value, pad_width: object, mode: str = "constant", constant_values: Operand = 0) -> Value:
+def pad(b: Draft, x: Value, pad_width: object, mode: str = "constant", constant_values: object = 0) -> Value:
     if mode not in PAD_MODES:
         raise expected("pad's mode", f"one of {', '.join(PAD_MODES)}", mode)
-    if shape_of(constant_values):
-        raise expected("pad's constant_values", "one number", constant_values)
+    fills = pairs(b, constant_values, x.rank, "pad's constant_values", Operand)
+    if any(shape_of(fill) for pair in fills for fill in pair):
+        raise expected("pad's constant_values", "a number, or pairs [before, after] of them", constant_values)
     for dim, (before, after) in enumerate(pairs(b, pad_width, x.rank, "pad's pad_width")):
         if before < 0 or after < 0:
             raise Error("pad's widths cannot be negative", help="slice to remove entries")
         check_shape((before + x.shape[dim] + after,))
         if mode == "constant" and (before or after):
-            x = _pad_with(b, x, dim, before, after, convert(b, constant_values, x.dtype))
+            x = _pad_with(b, x, dim, before, after, *(convert(b, fill, x.dtype) for fill in fills[dim]))
         elif before or after:
             x = _pad_from_itself(b, x, dim, before, after, mode)
     return x
 
 
-def _pad_with(b: Draft, x: Value, dim: int, before: int, after: int, fill: Value) -> Value:
+def _pad_with(b: Draft, x: Value, dim: int, before: int, after: int, left: Value, right: Value) -> Value:
     padded = b.pad(x, dim, before, before + x.shape[dim] + after)
-    if b.constant_of(fill) == 0:
-        return padded
-    position = b.positions(padded.shape, dim)
-    is_inside = b.apply("and", b.apply("ge", position, before), b.apply("lt", position, before + x.shape[dim]))
-    return b.where(is_inside, padded, fill)
+    for fill, side, edge in ((left, "lt", before), (right, "ge", before + x.shape[dim])):
+        if b.constant_of(fill) != 0:
+            padded = b.where(b.apply(side, b.positions(padded.shape, dim), edge), fill, padded)
+    return padded
 
 
 def _pad_from_itself(b: Draft, x: Value, dim: int, before: int, after: int, mode: str) -> Value:
     entries, skip = range(x.shape[dim]), int(mode == "reflect")
-    if mode == "edge":
+    if not entries:
+        raise Error(f"cannot pad an empty dimension in the mode {mode}", help="check the sizes and slices before it")
+    if mode == "edge" or len(entries) == 1:
         left, right = entries[:1], entries[-1:]
+    elif max(before, after) > len(entries) - skip:
+        return _pad_periodically(b, x, dim, before, after, mode)
     elif mode == "wrap":
         left, right = entries[::-1][:before][::-1], entries[:after]
     else:
         left, right = entries[skip : skip + before][::-1], entries[::-1][skip : skip + after]
-    if not entries or (mode != "edge" and (len(left), len(right)) != (before, after)):
-        message = f"a dimension of size {len(entries)} is too short to pad by {max(before, after)} in the mode {mode}"
-        raise Error(message, help="pad in several steps")
     margins = [
         [b.broadcast(b.slice(x, dim, source), resized(x.shape, dim, width))] if width else []
         for source, width in ((left, before), (right, after))
     ]
     return b.concatenate([*margins[0], x, *margins[1]], dim)
+
+
+def _pad_periodically(b: Draft, x: Value, dim: int, before: int, after: int, mode: str) -> Value:
+    """Margins that are wider than `x` repeat it, so they are read by index."""
+    size = x.shape[dim]
+    period = {"wrap": size, "reflect": 2 * size - 2, "symmetric": 2 * size}[mode]
+    position = b.positions(resized(x.shape, dim, before + size + after), dim)
+    index = b.apply("mod", b.apply("sub", position, before), period)
+    if mode != "wrap":
+        index = b.apply("minimum", index, b.apply("sub", period - (mode == "symmetric"), index))
+    return b.one(Gather(along(x.rank, dim)), x, index)

@@ -93,26 +93,33 @@ def host_array(port: Port, value: Any) -> NDArray[Any]:
     if array.dtype == object and all(isinstance(entry, int) for entry in array.flat):  # past 64 bits
         raise _cannot_hold(port, max(array.flat, key=abs))
     check_fit(port, array)
-    _check_integers(port, array)
-    return array.astype(dtype_of(port), copy=False)
+    return _exactly(port, array) if _may_change(port, array.dtype) else array.astype(dtype_of(port), copy=False)
 
 
-def _check_integers(port: Port, array: NDArray[Any] | jax.Array) -> None:
-    """Refuse integers that would change in the port's dtype. In a trace, only their type can vouch for them."""
-    if array.dtype.kind not in "iu" or np.iinfo(array.dtype).max <= EXACT_UP_TO[port.type.dtype]:
-        return
-    dtype = dtype_of(port)
+def _may_change(port: Port, dtype: np.dtype[Any]) -> bool:
+    """Whether `dtype` has integers that the port cannot hold."""
+    return dtype.kind in "iu" and np.iinfo(dtype).max > EXACT_UP_TO[port.type.dtype]
+
+
+def _exactly(port: Port, integers: NDArray[Any]) -> NDArray[Any]:
+    with np.errstate(over="ignore", invalid="ignore"):
+        converted = integers.astype(dtype_of(port))
+        is_changed = converted != integers
+        if port.type.dtype.is_float and integers.itemsize == 8:  # that comparison was rounded to float64
+            is_changed |= converted.astype(integers.dtype) != integers
+    if is_changed.any():
+        raise _cannot_hold(port, integers[is_changed][0])
+    return converted
+
+
+def _check_integers(port: Port, array: jax.Array) -> None:
+    """Each process checks its own shards. A trace hides the values, so there the type must fit."""
     if isinstance(array, jax.core.Tracer):
         message = f"{port.name} is {port.type}, which cannot hold every {array.dtype}, and a trace hides the values"
-        raise UncheckedIntegers(message, port.span, help=f"if they fit, convert it with .astype({dtype.name!r})")
-    parts = [shard.data for shard in array.addressable_shards] if isinstance(array, jax.Array) else [array]
-    for part in map(np.asarray, parts):
-        with np.errstate(over="ignore", invalid="ignore"):
-            converted = part.astype(dtype)
-            # Converting back misses a wrap, and comparing directly misses what float64 rounds away.
-            is_changed = (converted != part) | (converted.astype(part.dtype) != part)
-        if is_changed.any():
-            raise _cannot_hold(port, part[is_changed][0])
+        fix = f"if they fit, convert them with .astype({port.type.dtype.numpy_name!r})"
+        raise UncheckedIntegers(message, port.span, help=fix)
+    for shard in array.addressable_shards:
+        _exactly(port, np.asarray(shard.data))
 
 
 def _cannot_hold(port: Port, number: int) -> Error:
@@ -123,7 +130,8 @@ def _cannot_hold(port: Port, number: int) -> Error:
 def traced_array(port: Port, value: Any, padded: Shape) -> jax.Array:
     """The padded array for a `jax.Array`, a tracer or a `Padded`."""
     check_fit(port, value)
-    _check_integers(port, value.array if isinstance(value, Padded) else value)
+    if _may_change(port, value.dtype):
+        _check_integers(port, value.array if isinstance(value, Padded) else value)
     rows = stored_rows(port)
     if isinstance(value, Padded) and (value.array.shape, value.rows) == (padded, rows):
         return jnp.asarray(value.array, dtype_of(port))

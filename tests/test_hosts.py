@@ -1,5 +1,8 @@
 """Two real processes on 127.0.0.1."""
 
+import errno
+import os
+import resource
 import signal
 import socket
 import time
@@ -81,6 +84,21 @@ def test_processes_that_share_no_folder_are_told_before_the_first_step(pair, tmp
     for process in processes:
         assert "must see the same --out" in process.communicate(timeout=120)[1] and process.returncode == 2
     assert not log(tmp_path / "0") and not (tmp_path / "1").exists()
+
+
+def test_a_write_or_a_read_that_fails_in_one_process_ends_both_with_its_error(pair, tmp_path):
+    command = [*problem(tmp_path), "--set", "H=4000", "--steps", "1000000", "--out", tmp_path / "run"]
+    finish(pair(*command, "--stop-after", 2))
+    processes = pair(*command, "--resume", "--save-every", 4, "--keep", 1)
+    resource.prlimit(processes[1].pid, resource.RLIMIT_FSIZE, (6000, 6000))
+    errors = [process.communicate(timeout=120)[1] for process in processes]
+    assert [process.returncode for process in processes] == [2, 2] and saved_steps(tmp_path / "run") == [2]
+    assert "another process could not write" in errors[0] and os.strerror(errno.EFBIG) in errors[1]
+    for file in tmp_path.glob("run/checkpoints/2/tensors/ocdbt.process_1/d/*"):
+        file.write_bytes(b"")
+    for process in pair(*command, "--resume"):
+        error = process.communicate(timeout=120)[1]
+        assert process.returncode == 2 and "cannot read" in error and "Traceback" not in error
 
 
 def test_two_processes_overwrite_a_run(pair, tmp_path):

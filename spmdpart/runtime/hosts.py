@@ -1,16 +1,19 @@
 """Running on several hosts. Every process calls these functions in the same order; on one, they cost nothing."""
 
 from collections.abc import Callable, Iterable
+from itertools import count
 from typing import Any
 
 import jax
 import numpy as np
+from jax._src import distributed
 from jax.experimental import multihost_utils
 from numpy.typing import NDArray
 
 from spmdpart.ir.source import Error
 
 LONGEST_ERROR = 1024  # bytes that reach the other processes
+_meetings = count()
 
 
 def is_first() -> bool:
@@ -38,6 +41,16 @@ def on_each(action: Callable[[], object]) -> None:
 def on_first(action: Callable[[], object]) -> None:
     """Run `action` in the first process while the others wait."""
     on_each(action if is_first() else lambda: None)
+
+
+def meet(word: str, timeout_ms: int) -> set[str]:
+    """A barrier that gives the words that all processes brought. It uses no device, so a background thread can wait."""
+    if not (client := distributed.global_state.client):
+        return {word}
+    meeting = f"spmdpart/{next(_meetings)}"
+    client.key_value_set(f"{meeting}/{word}", word, allow_overwrite=True)
+    client.wait_at_barrier(meeting, timeout_ms)
+    return {word for _, word in client.key_value_dir_get(meeting)}
 
 
 def collect(tensors: Iterable[tuple[str, Any]]) -> dict[str, NDArray[Any]]:

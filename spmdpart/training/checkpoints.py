@@ -4,6 +4,7 @@ checkpoints/STEP/record     JSON: the format's version, the fields of `Record`, 
 checkpoints/STEP/tensors    {"weights": {name: tensor}, "mu": {name: tensor}, ...}
 """
 
+import json
 import re
 from collections.abc import Collection
 from typing import Any
@@ -14,11 +15,12 @@ import orbax.checkpoint as ocp
 from spmdpart.ir.source import Error
 from spmdpart.ir.types import F32, DType
 from spmdpart.model import Model
+from spmdpart.runtime.hosts import on_each
 from spmdpart.training.checksums import checksums
 from spmdpart.training.optimizers import MASTER
 from spmdpart.training.places import CHECKPOINTS
 from spmdpart.training.record import Record
-from spmdpart.training.storage import Location, absolute, reporting
+from spmdpart.training.storage import Location, absolute, barrier, lone_checkpointer, reporting
 from spmdpart.training.tensors import Tensors, abstract, is_padded, logical_sharding, padded_like, shardings, unpadded
 
 Groups = dict[str, Tensors]
@@ -33,13 +35,15 @@ class Checkpoints:
 
     def __init__(self, run: Location, model: Model, keep: int | None = None) -> None:
         """Without `keep`, they can only be read."""
-        self.folder, self.model, self._is_saving = run / CHECKPOINTS, model, False
+        self.folder, self.model = run / CHECKPOINTS, model
+        self._is_saving, self._failures = False, list[Error]()
         writes = keep is not None
         options = ocp.CheckpointManagerOptions(
             max_to_keep=keep,
             create=writes,
             cleanup_tmp_directories=writes,
             save_root_metadata=False,
+            async_options=ocp.AsyncOptions(barrier_sync_fn=barrier),
             lightweight_initialize=True,  # so that damage to an older checkpoint does no harm
         )
         with reporting(f"cannot open {self.folder}"):
@@ -55,6 +59,7 @@ class Checkpoints:
             sharding = logical_sharding(self.model, self.model.inputs[name])
             return jax.jit(unpadded, out_shardings=sharding)(x) if is_padded(x) else x
 
+        self.wait()
         tensors = {
             kind: {name: logical(name, x) for name, x in group.items() if all(x.shape)}  # Orbax refuses empty arrays
             for kind, group in groups.items()
@@ -65,16 +70,29 @@ class Checkpoints:
             self._manager.save(record.step, args=items, force=True)
         self._is_saving = True
 
+    def has_failed(self) -> bool:
+        """Whether the last save has, as far as is known by now. `wait` raises its error."""
+        if self._is_saving and not self._manager.is_saving_in_progress():
+            self._join()
+        return bool(self._failures)
+
     def wait(self) -> None:
         """Until what is being written is whole."""
-        self._is_saving = False
-        with self._writing():
-            self._manager.wait_until_finished()
 
-    def poll(self) -> None:
-        """Raise a failure in the background now, and not many steps later at the next save."""
-        if self._is_saving and not self._manager.is_saving_in_progress():
-            self.wait()
+        def check() -> None:
+            self._join()
+            if self._failures:
+                raise self._failures.pop()
+
+        on_each(check)
+
+    def _join(self) -> None:
+        self._is_saving = False
+        try:
+            with self._writing():
+                self._manager.wait_until_finished()
+        except Error as error:
+            self._failures.append(error)
 
     def close(self) -> None:
         with self._writing():
@@ -82,7 +100,7 @@ class Checkpoints:
 
     def record(self, step: int) -> Record:
         with self._reading(step):
-            stored = self._manager.restore(step, args=ocp.args.Composite(record=ocp.args.JsonRestore()))["record"]
+            stored = json.loads((self.folder / str(step) / "record" / "metadata").read_bytes())
             return Record.from_json(stored, self.folder / str(step))
 
     def weights(self, record: Record, without: Collection[str] = ()) -> Tensors:
@@ -133,12 +151,19 @@ class Checkpoints:
         if not like:
             return {}
         restore = ocp.args.PyTreeRestore(like, ocp.checkpoint_utils.construct_restore_args(like), partial_restore=True)
-        with self._reading(record.step):
-            found: Groups = self._manager.restore(record.step, args=ocp.args.Composite(tensors=restore))["tensors"]
-            for kind, group in like.items():
-                if lost := [name for name in group if not isinstance(found[kind][name], jax.Array)]:
-                    raise ValueError(f"it lacks {kind}/{lost[0]}")
-                if record.checksums is not None:
+        found: Groups = {}
+
+        def read() -> None:
+            with self._reading(record.step), lone_checkpointer() as reader:
+                found.update(reader.restore(absolute(self.folder) / str(record.step) / "tensors", args=restore))
+                for kind, group in like.items():
+                    if lost := [name for name in group if not isinstance(found[kind][name], jax.Array)]:
+                        raise ValueError(f"it lacks {kind}/{lost[0]}")
+
+        on_each(read)
+        if record.checksums is not None:
+            with self._reading(record.step):
+                for kind in like:
                     for name, checksum in checksums(found[kind]).items():
                         if checksum != record.checksums[kind][name]:
                             raise ValueError(f"{kind}/{name} does not match its checksum")

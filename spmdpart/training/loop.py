@@ -71,7 +71,8 @@ class Run:
         upcoming, clock = self._microbatches(), time.perf_counter()
         with self._catching_signals():
             while self.step < last and not self.is_stopped:
-                arguments = self.trainer.arguments(upcoming, self.step, bool(self.signal))
+                stop = bool(self.signal) or self.folder.checkpoints.has_failed()
+                arguments = self.trainer.arguments(upcoming, self.step, stop)
                 self.state, result = self.trainer.compiled(self.state, *arguments)
                 self.step, self.position = self.step + 1, self.position + len(upcoming) * self.batches.size
                 tokens = sum(label_count(batch, self.batches.size) for batch in upcoming)
@@ -87,7 +88,6 @@ class Run:
                 report(entry)
                 if self.step % every.save == 0 or self.step == last or self.is_stopped:
                     self._save()
-                self.folder.checkpoints.poll()
                 clock = time.perf_counter()
             self.folder.checkpoints.wait()
 

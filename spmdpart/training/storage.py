@@ -17,7 +17,7 @@ import orbax.checkpoint as ocp
 from etils import epath  # type: ignore[import-untyped]
 
 from spmdpart.ir.source import Error
-from spmdpart.runtime.hosts import is_first, on_each, on_first
+from spmdpart.runtime.hosts import is_first, meet, on_each, on_first
 from spmdpart.training.places import is_url
 from spmdpart.views.units import format_bytes
 
@@ -62,9 +62,22 @@ def reporting(message: str, help: str | None = None) -> Iterator[None]:
         raise
     except Exception as error:  # Orbax, TensorStore and each kind of URL raise classes of their own, or a bare one
         cause = error.__cause__ or error
-        system = re.search(r"\[OS error \d+: (?:E[A-Z]+ )?([^]]+)]", str(cause))  # TensorStore's, amid its trace
-        reason = getattr(cause, "strerror", None) or (system[1] if system else str(cause).split(" [")[0][:300])
-        raise Error(message, notes=[reason or type(cause).__name__], help=help) from None
+        code = re.search(r"os_error_code='(\d+)'", str(cause))  # TensorStore's, after a long trace
+        reason = os.strerror(int(code[1])) if code else getattr(cause, "strerror", None) or str(cause).split(" [")[0]
+        raise Error(message, notes=[reason[:300] or type(cause).__name__], help=help) from None
+
+
+def barrier(*, key: str, timeout_ms: int) -> None:
+    """For Orbax's saves. A process that fails skips to their last barrier, and would leave the others waiting."""
+    while len(meet(key, timeout_ms)) > 1:
+        if "set_value" not in key:
+            raise OSError("another process could not write its part")
+
+
+def lone_checkpointer() -> Any:
+    """It waits for no other process, so a failure in one leaves none hanging."""
+    alone = ocp.options.MultiprocessingOptions(jax.process_index(), active_processes={jax.process_index()})
+    return ocp.Checkpointer(ocp.PyTreeCheckpointHandler(multiprocessing_options=alone), multiprocessing_options=alone)
 
 
 def require_shared(folder: Location) -> None:
@@ -95,9 +108,7 @@ def require_writable(folder: Location, size: int) -> None:
             if not is_url(str(folder)) and (free := shutil.disk_usage(folder).free) < size:
                 note = f"one takes up to {format_bytes(size)}, and the disk has {format_bytes(free)} free"
                 raise Error(failure, notes=[note], help="make room, or choose another --out")
-            alone = ocp.options.MultiprocessingOptions(active_processes={0})
-            handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone)
-            with ocp.Checkpointer(handler, multiprocessing_options=alone) as checkpointer:
+            with lone_checkpointer() as checkpointer:
                 checkpointer.save(absolute(trial) / "tensors", {"x": np.ones(1)})
 
     with _trial(folder) as trial:

@@ -165,7 +165,7 @@ class Declarations(Evaluator):
         else:
             for loop in loops:
                 value = loop.slice(value)
-        self.frame.variables[name] = value
+        self.frame.variables[name] = self.fresh(value, dotted) if loops else value
 
     def _enter_loops(self, dotted: str, declared: Value) -> Value:
         """A state's latest value, as this trip of each open loop sees it."""

@@ -10,10 +10,10 @@ from spmdpart.ir.builder import Builder
 from spmdpart.ir.graph import Port, Value
 from spmdpart.ir.layout import Axes
 from spmdpart.ir.op import Op
-from spmdpart.ir.ops.control import Pipeline
+from spmdpart.ir.ops.control import Distinct, Pipeline
 from spmdpart.ir.scopes import Loop
 from spmdpart.ir.source import Error
-from spmdpart.ir.types import Shape
+from spmdpart.ir.types import Shape, TensorType
 
 
 class Step(NamedTuple):
@@ -53,12 +53,15 @@ class Draft(Builder):
         self.names: dict[str, Value] = {}
         self.loops: list[Repeat] = []
         self.config: Config | None = None
+        self.is_trial = False
+        self._markers = 0
 
     def add(self, op: Op, *inputs: Value) -> tuple[Value, ...]:
         outputs = super().add(op, *inputs)
         for value in outputs:
             check_shape(value.shape)
-        if len(self.producers) > MAX_OPERATIONS:
+        self._markers += isinstance(op, Distinct)
+        if len(self.producers) - self._markers > MAX_OPERATIONS:
             message = f"the program has more than {MAX_OPERATIONS:,} tensor operations"
             raise Error(message, help="repeat compiles its body once, where for and calls copy theirs")
         return outputs
@@ -66,12 +69,21 @@ class Draft(Builder):
     def scratch(self) -> Draft:
         """A draft in which to try code out for its types, and which leaves this one as it is."""
         trial = Draft()
-        trial.origin, trial.config = self.origin, self.config
+        trial.origin, trial.config, trial.is_trial = self.origin, self.config, True
         trial.inputs, trial.declared_in, trial.states = dict(self.inputs), dict(self.declared_in), dict(self.states)
         for loop in self.loops:
             trial.loops.append(Repeat(trial, loop.length, loop.shares_params))
             trial.loops[-1].states += loop.states
         return trial
+
+    def adopt(self, trial: Draft, loop: Repeat) -> None:
+        """Take over what a loop declared in a scratch draft, with stand-ins for the states' values."""
+        self.inputs, self.declared_in, self.states = trial.inputs, trial.declared_in, trial.states
+        for own, tried in zip(self.loops, trial.loops):
+            own.states = tried.states
+        for name in loop.states:
+            dtype, shape = self.states[name].type
+            self.states[name] = Value(TensorType(dtype, (loop.length, *shape)))
 
     def trip_entry(self, stack: Value, index: object) -> Value | None:
         """`stack[index]` as a loop's stacked input, if `index` counts the trips of a loop that runs over `stack`."""

@@ -4,18 +4,20 @@ Elaboration runs the program once. Consts, `if`, `for` and calls happen now and 
 a tensor adds a node. The interpreter is built in layers: expressions, declarations, loops, statements.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
 from spmdpart.grammar.checkpoints import ConfiguredSource
+from spmdpart.grammar.draft import Draft
 from spmdpart.grammar.overrides import Deferred, Overrides
 from spmdpart.grammar.parser import Syntax, parse, parse_expression
 from spmdpart.grammar.scope import File
 from spmdpart.grammar.statements import Interpreter
 from spmdpart.ir.graph import Graph
 from spmdpart.ir.layout import Mesh
+from spmdpart.ir.ops.control import Distinct, Grad, Shard
 from spmdpart.ir.source import Error, Source, Span
 from spmdpart.ir.types import DType
 
@@ -29,14 +31,24 @@ def elaborate(
     layouts: Mapping[str, str] | None = None,
 ) -> Graph:
     """Imports are looked for in `directory`, and the other keywords override what the program says."""
-    with _bounded_stack():
-        program, overrides = parse(source), Overrides(mesh or {}, consts or {}, layouts or {})
-        interpreter = Interpreter(File("", directory), overrides)
+
+    def run(distinct: Container[int | str] | None) -> Interpreter:
+        interpreter = Interpreter(File("", directory), Overrides(mesh or {}, consts or {}, layouts or {}))
+        interpreter.distinct = distinct
         interpreter.b.config = source.config if isinstance(source, ConfiguredSource) else None
         if not any(statement.kind == "mesh" for statement in program.parts):
             interpreter.use_mesh(None)
         interpreter.run(interpreter.main, program.parts)
-    overrides.check_all_used()
+        return interpreter
+
+    with _bounded_stack():
+        program = parse(source)
+        interpreter = run(())
+        # Merging would add a twin's gradient to a tensor's own. A run without merging finds those to keep apart.
+        if any(isinstance(node.op, Grad) for node in interpreter.b.producers.values()):
+            targets = set(_gradient_targets(run(None).b))
+            interpreter = run(targets) if targets else interpreter
+    interpreter.overrides.check_all_used()
     b = interpreter.b
     states = [replace(b.inputs[name], value=value, initializer=None) for name, value in b.states.items()]
     if not b.outputs and not states:
@@ -44,6 +56,16 @@ def elaborate(
         raise Error("the program has no output", end, help="add a line such as: output y = ...")
     assert interpreter.mesh is not None
     return Graph(interpreter.mesh, tuple(b.inputs.values()), b.nodes, (*b.outputs.values(), *states), b.names)
+
+
+def _gradient_targets(b: Draft) -> Iterator[int | str]:
+    for node in b.producers.values():
+        if isinstance(node.op, Grad):
+            target = node.inputs[1]
+            while isinstance(op := b.op_of(target), Shard):  # a layout from the caller stands on top
+                target = b.producers[target].inputs[0]
+            if isinstance(op, Distinct):
+                yield op.key
 
 
 def constant_expression(text: str) -> object:

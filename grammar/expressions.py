@@ -1,6 +1,6 @@
 """Evaluating expressions. Compile-time values are computed, and operations on tensors are added to the graph."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from itertools import count
 from typing import Any
 
@@ -27,6 +27,7 @@ from spmdpart.grammar.values import (
     weight,
 )
 from spmdpart.ir.graph import Origin
+from spmdpart.ir.ops.control import Distinct
 from spmdpart.ir.source import Error, Span, suggestion
 from spmdpart.ir.types import DType, TensorType
 
@@ -43,6 +44,8 @@ class Evaluator:
         self.frame = Frame(file)
         self.axes: dict[str, Axis] = {}
         self.serial = count()
+        self.distinct: Container[int | str] | None = ()  # the keys of the results to keep apart, or None for all
+        self._results = count()
         self._steps = 0
         self._in_layout = False
 
@@ -74,6 +77,15 @@ class Evaluator:
             raise
         finally:
             b.origin = outer
+
+    def fresh(self, result: object, key: str | None = None) -> object:
+        """What an operation gives: to the program a new tensor, even where the builder has found an old one for it."""
+        if not isinstance(result, Tensor) or not strong(result).dtype.is_float:
+            return result
+        own = key or next(self._results)
+        if self.distinct is None or own in self.distinct:
+            return kind_of(result).mark(self.b.one(Distinct(own), strong(result)))
+        return result
 
     def evaluate_layout(self, syntax: Syntax) -> object:
         """Here a mesh axis is not hidden by a tensor or a function of the same name."""
@@ -119,13 +131,13 @@ class Evaluator:
         return bool(self.at(condition.span, truth, self.evaluate(condition)))
 
     def _unary(self, symbol: str, operand: Syntax) -> object:
-        return unary(self.b, symbol, self.evaluate(operand))
+        return self.fresh(unary(self.b, symbol, self.evaluate(operand)))
 
     def _binary(self, first: Syntax, *rest: Any) -> object:
         result = self.evaluate(first)
         for symbol, operand in zip(rest[::2], rest[1::2]):
             result = self.at(covering(first.span, operand.span), binary, self.b, symbol, result, self.evaluate(operand))
-        return result
+        return self.fresh(result)
 
     def _comparison(self, first: Syntax, *rest: Any) -> object:
         left = self.evaluate(first)
@@ -150,7 +162,7 @@ class Evaluator:
         if isinstance(x, Tensor):
             value = strong(x)
             if name == "T":
-                return kind_of(x).mark(self.b.transpose(value, reversed(range(value.rank))))
+                return self.fresh(kind_of(x).mark(self.b.transpose(value, reversed(range(value.rank)))))
             fields: Any = {"shape": [*value.shape], "dtype": value.dtype, "ndim": value.rank, "size": value.type.size}
         else:
             fields = x.fields if isinstance(x, Record) else {}
@@ -176,7 +188,7 @@ class Evaluator:
     def _index(self, owner: Syntax, *subscripts: Syntax) -> object:
         x, key = self.evaluate(owner), [self.evaluate(entry) for entry in subscripts]
         if isinstance(x, Tensor):
-            return kind_of(x).mark(subscript(self.b, strong(x), key))
+            return self.fresh(kind_of(x).mark(subscript(self.b, strong(x), key)))
         if isinstance(x, DType):
             sizes: list[Any] = list(leaves(key))
             for size in sizes:
@@ -238,7 +250,8 @@ class Evaluator:
                 self.b.origin = self.b.origin._replace(remat=next(self.serial))
             return self._apply(function.function, positional, keywords, scope)
         if isinstance(function, Builtin):
-            return function.call(self.b, positional, keywords)
+            result = function.call(self.b, positional, keywords)
+            return list(map(self.fresh, result)) if isinstance(result, list) else self.fresh(result)
         if not isinstance(function, Function):
             raise Error(f"cannot call {describe(function)}", help="has an assignment hidden a function of this name?")
         arguments = bind(function.name, function.parameters, function.defaults, positional, keywords)

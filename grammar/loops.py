@@ -1,15 +1,20 @@
 """`repeat`: a loop whose body is elaborated into one `Scan`.
 
 What a body carries, and in which types, is known only once it has run. So it is first tried in a scratch draft.
+In another loop's trial that is all, and each trial starts from what the last one found, so nesting stays cheap.
 """
 
+from collections.abc import Sequence
+from itertools import count
 from typing import Any, NamedTuple
 
 from spmdpart.grammar.declarations import Declarations
 from spmdpart.grammar.draft import Repeat, Step, check_shape
 from spmdpart.grammar.limits import MAX_PIPELINE_OPTION
+from spmdpart.grammar.overrides import Overrides
 from spmdpart.grammar.parser import Syntax
 from spmdpart.grammar.promotion import Kind, common_kind, kind_of, shape_of
+from spmdpart.grammar.scope import File
 from spmdpart.grammar.values import OPEN, Axis, Operand, Unavailable, describe, expected, is_integer
 from spmdpart.ir.graph import Value
 from spmdpart.ir.ops.control import Pipeline
@@ -40,16 +45,42 @@ LEAST = {"microbatches": 1, "virtual": 1, "dim": 0}
 Carries = dict[str, Carry | Unavailable]
 
 
+class Trial(NamedTuple):
+    """What was last found of one loop: each name's first value and its carry, and the same for the loops inside."""
+
+    carries: dict[str, tuple[Carry | None, Carry]]
+    inner: dict[tuple[Syntax, int], "Trial"]
+
+
 class Loops(Declarations):
-    def _repeat(self, counter: str, count: Syntax, options: Syntax | None, body: Syntax) -> None:
-        length = self.evaluate(count)
+    def __init__(self, file: File, overrides: Overrides) -> None:
+        super().__init__(file, overrides)
+        self._trial, self._visits = Trial({}, {}), count()  # of the body that is running, and its loops so far
+
+    def _repeat(self, counter: str, trips: Syntax, options: Syntax | None, body: Syntax) -> None:
+        length = self.evaluate(trips)
         if not is_integer(length) or length < 0:
             error = expected("the number of trips", "a compile-time integer, 0 or more", length)
-            error.span = None if self.frame.file.is_bundled else count.span
+            error.span = None if self.frame.file.is_bundled else trips.span
             raise error
         check_shape((length,))
         header = Header(counter, length, body, **(self.at(options.span, self._options, options) if options else {}))
-        self._build(header, self._find_carries(header))
+        trial = self._trial.inner.setdefault((body, next(self._visits)), Trial({}, {}))
+        outer, self._trial = (self._trial, self._visits), trial
+        carries, results = self._find_carries(header)
+        if self.b.is_trial:
+            finals: Sequence[Value] = [Value(carry.type) for carry in _carried(carries).values()]
+        else:
+            results, finals = self._build(header, carries)
+        self._trial, self._visits = outer
+        for name in results.keys() - _carried(carries).keys():
+            help = "to carry it out, give it a value of the same type before the loop"
+            self.frame.variables[name] = Unavailable(f"{name} is assigned only inside a repeat", help)
+        for name, absence in carries.items():
+            if isinstance(absence, Unavailable):
+                self.bind(name, absence)
+        for (name, carry), final in zip(_carried(carries).items(), finals if header.length else ()):
+            self.assign(name, carry.kind.mark(final))
 
     def _options(self, syntax: Syntax) -> dict[str, object]:
         options = self.arguments(syntax)[1]
@@ -76,25 +107,35 @@ class Loops(Declarations):
         assert self.mesh
         return Pipeline(axis.name, **{"microbatches": self.mesh.size([axis.name]), **numbers})
 
-    def _find_carries(self, header: Header) -> Carries:
+    def _find_carries(self, header: Header) -> tuple[Carries, dict[str, object]]:
         """Try the body until no carried number or weak tensor changes its type. They only rise, so this ends."""
-        carries: Carries = {}
+        before, last = self.frame.variables, self._trial
+        carries: Carries = {
+            name: carry if start == old else start
+            for name, (old, carry) in last.carries.items()
+            if (start := _start(before.get(name)))
+        }
         while True:
             real, self.b = self.b, self.b.scratch()
             try:
-                results = self._run_body(header, carries)[1]
+                loop, results = self._run_body(header, carries)
             finally:
-                self.b = real
-            before = self.frame.variables
+                scratch, self.b = self.b, real
             outer = [name for name in results if name in before]
             found = {name: _carry(name, carries.get(name), before[name], results[name]) for name in outer}
             if all(isinstance(before[name], Value) or found[name] == carries.get(name) for name in outer):
-                return found
+                break
             carries = found
+        last.carries.clear()
+        last.carries.update({name: (_start(before[name]), carry) for name, carry in _carried(found).items()})
+        if self.b.is_trial:
+            self.b.adopt(scratch, loop)
+        return found, results
 
     def _run_body(self, header: Header, carries: Carries) -> tuple[Repeat, dict[str, object]]:
         """Open a loop and run its body. Gives the last values of the names that it assigned, and unbinds them."""
         frame, loop = self.frame, Repeat(self.b, header.length, header.shared, header.pipeline)
+        self._visits = count()
         saved = frame.variables, frame.assigned, frame.states, frame.path
         frame.variables, frame.assigned, frame.states = dict(frame.variables), {}, dict(frame.states)
         frame.path += (Step(header.counter, next(self.serial)),)
@@ -118,31 +159,24 @@ class Loops(Declarations):
         frame.variables, frame.assigned, frame.states, frame.path = saved
         return loop, results
 
-    def _build(self, header: Header, carries: Carries) -> None:
+    def _build(self, header: Header, carries: Carries) -> tuple[dict[str, object], Sequence[Value]]:
+        """The last values that the body assigned, and the carries after the loop."""
         names = dict(self.b.names)
         loop, results = self._run_body(header, carries)
-        carried = {name: carry for name, carry in carries.items() if isinstance(carry, Carry)}
         ends = []
-        for name, carry in carried.items():
+        for name, carry in _carried(carries).items():
             if (end := self.conformed(results[name], carry.type)) is None:
                 problem = _changes_type(name, Value(carry.type), results[name])
                 raise Error(problem.message, help=problem.help)
             ends.append(end)
-        for name in results.keys() - carried.keys():
-            help = "to carry it out, give it a value of the same type before the loop"
-            self.frame.variables[name] = Unavailable(f"{name} is assigned only inside a repeat", help)
-        for name, absence in carries.items():
-            if isinstance(absence, Unavailable):
-                self.bind(name, absence)
         if not header.length:
             self._discard(loop, names)
-            return
+            return results, ()
         finals, stacks = loop.close(
             ends, [self.b.states[name] for name in loop.states], remat=header.remat, pipeline=header.pipeline
         )
         self.b.states.update(zip(loop.states, stacks))
-        for (name, carry), final in zip(carried.items(), finals):
-            self.assign(name, carry.kind.mark(final))
+        return results, finals
 
     def _discard(self, loop: Repeat, names: dict[str, Value]) -> None:
         """Drop a loop without trips. What its body declared stays, with no entries."""
@@ -153,6 +187,14 @@ class Loops(Declarations):
             for outer in self.b.loops:
                 value = outer.slice(value)
             self.b.states[name] = value
+
+
+def _carried(carries: Carries) -> dict[str, Carry]:
+    return {name: carry for name, carry in carries.items() if isinstance(carry, Carry)}
+
+
+def _start(x: object) -> Carry | None:
+    return Carry(kind_of(x), shape_of(x)) if isinstance(x, Operand) else None
 
 
 def _carry(name: str, tried: Carry | Unavailable | None, initial: object, result: object) -> Carry | Unavailable:

@@ -16,23 +16,33 @@ def prune(graph: Graph) -> Graph:
 
 def live_nodes(nodes: Sequence[Node], results: Sequence[Value]) -> tuple[tuple[Node, ...], set[Value]]:
     """The nodes that `results` need, and all the values that those read."""
-    kept, live = [], set(results)
+    live = set(results)
+    return _needed(nodes, live), live
+
+
+def _needed(nodes: Sequence[Node], live: set[Value]) -> tuple[Node, ...]:
+    """`live` grows. All loops share it, so that an inner one need not find its carries again for each outer round."""
+    kept = []
     for node in reversed(nodes):
         if not live.isdisjoint(node.outputs):
             kept.append(_prune_loop(node, node.op, live) if isinstance(node.op, Scan) else node)
             live.update(kept[-1].uses)
-    return tuple(reversed(kept)), live
+    return tuple(reversed(kept))
 
 
 def _prune_loop(node: Node, scan: Scan, live: set[Value]) -> Node:
-    body, wanted = scan.body, [value in live for value in node.outputs]
+    body, count = scan.body, scan.carries
+
+    def find_wanted() -> list[bool]:
+        return [value in live or (n < count and body.inputs[n] in live) for n, value in enumerate(node.outputs)]
+
     while True:  # a carry that the body reads must also be computed, which may wake another
-        nodes, used = live_nodes(body.nodes, list(compress(body.outputs, wanted)))
-        carries = [is_wanted or value in used for is_wanted, value in zip(wanted, body.inputs[: scan.carries])]
-        if carries == wanted[: scan.carries]:
+        wanted = find_wanted()
+        live.update(compress(body.outputs, wanted))
+        nodes = _needed(body.nodes, live)
+        if wanted == find_wanted():
             break
-        wanted[: scan.carries] = carries
-    read = [*carries, *(value in used for value in body.inputs[scan.carries :])]
+    read = [*wanted[:count], *(value in live for value in body.inputs[count:])]
     body = Block(tuple(compress(body.inputs, read)), nodes, tuple(compress(body.outputs, wanted)))
-    op = replace(scan, body=body, carries=sum(carries))
+    op = replace(scan, body=body, carries=sum(wanted[:count]))
     return Node(op, tuple(compress(node.inputs, read)), tuple(compress(node.outputs, wanted)), node.origin)

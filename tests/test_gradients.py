@@ -215,6 +215,32 @@ def test_packed_rows_can_be_sliced_along_a_split_width():
 @pytest.mark.parametrize(
     ("target", "use"), [("x.T", "a.T"), ("reshape(x, [6])", "reshape(a, [2, 3])"), ("ones([2, 3])", "a")]
 )
-def test_a_tensor_that_is_simplified_away_does_not_get_a_silent_zero_gradient(target, use):
-    with pytest.raises(spmdpart.Error, match="cannot differentiate by a"):
-        spmdpart.compile(f"input x: f32[2, 3]\na = {target}\noutput da = grad(sum({use} * x), a)")
+def test_a_tensor_that_would_be_simplified_away_has_its_gradient(target, use):
+    model = spmdpart.compile(f"input x: f32[2, 3]\na = {target}\na = grad(sum({use} * x), a)\noutput y = {use}")
+    assert_close(model(**(values := sample(model))), {"y": values["x"]})
+
+
+TWINS = {
+    "equal calls": "a, b = exp(x), exp(x)\noutput g = grad(sum(a + 10 * b), a)",
+    "a whole slice": "a = x[:]\noutput g = grad(sum(a + 10 * x), a)",
+    "a needless cast": "a = cast(x, f32)\noutput g = grad(sum(a + 10 * x), a)",
+    "another name for the same tensor": "a = exp(x)\nb = a\noutput g = grad(sum(a) / 2 + sum(b) / 2, b)",
+    "entries of a list": "both = [-x, -x]\noutput g = grad(sum(both[0] + 10 * both[1]), both[0])",
+    "an argument": "def f(a) { return grad(sum(a + 10 * exp(x)), a) }\noutput g = f(exp(x))",
+    "one of several results": "a, _ = top_k(x, 2)\nb, _ = top_k(x, 2)\noutput g = grad(sum(a + 10 * b), a)",
+    "in a loop": "g = x * 0\nrepeat i in 2 {\na, b = x[i], x[i]\ng = g + grad(a + 10 * b, a) / 2\n}\noutput g",
+    "a param of one trip": "g = x\nrepeat i in 1 {\nparam w: f32[2]\ng = grad(sum(w[none]), w)\n}\noutput g",
+    "a state": "state c: f32[2]\noutput g = grad(sum(c), c)",
+}
+
+
+@pytest.mark.parametrize("layouts", [{}, {"*a": "[d]"}], ids=["", "with a layout from outside"])
+@pytest.mark.parametrize("text", TWINS.values(), ids=TWINS)
+def test_a_names_gradient_is_its_own(text, layouts):
+    model = spmdpart.compile(f"mesh d = 2\ninput x: f32[2]\nextra = x\n{text}", layouts=layouts)
+    assert_close(model(**sample(model)), {"g": [1, 1]})
+
+
+def test_a_gradient_by_a_tensor_that_nothing_can_use_is_refused():
+    with pytest.raises(spmdpart.Error, match="computed anew"):
+        spmdpart.compile("input x: f32[2]\noutput g = grad(sum(exp(x)), exp(x))")

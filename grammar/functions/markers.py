@@ -4,9 +4,9 @@ from spmdpart.grammar.draft import Draft
 from spmdpart.grammar.functions.registry import Builtin, Rematerialised, builtin, dimension, weak_builtin
 from spmdpart.grammar.layouts import annotate, as_pin
 from spmdpart.grammar.scope import Function
-from spmdpart.grammar.values import OPEN, expected
+from spmdpart.grammar.values import OPEN, Tensor, expected, strong
 from spmdpart.ir.graph import Value
-from spmdpart.ir.ops.control import Grad, StopGradient
+from spmdpart.ir.ops.control import Distinct, Grad, StopGradient
 from spmdpart.ir.source import Error
 
 
@@ -38,11 +38,13 @@ def grad(b: Draft, loss: Value, w: object) -> object:
         raise expected("grad's loss", "a float scalar", loss, "reduce it with sum or mean")
     if isinstance(w, list):
         return [grad(b, loss, entry) for entry in w]
-    if not isinstance(w, Value) or not w.dtype.is_float:
+    if not isinstance(w, Tensor) or not (target := strong(w)).dtype.is_float:
         raise expected("what grad differentiates by", "a float tensor", w, "pass an input or a param")
-    if any(port.kind == "state" and port.value is w for port in b.inputs.values()):
-        raise Error(f"{w.name} is a state, so it has no gradient", help="declare it as a param")
-    return b.one(Grad(), loss, w)
+    is_new = isinstance(b.op_of(target), Distinct) and not target.name
+    if is_new and not any(target in node.uses for node in b.producers.values()):
+        help = "give it a name, and compute the loss from that name"
+        raise Error("this tensor is computed anew for grad, so the loss cannot depend on it", help=help)
+    return b.one(Grad(), loss, target)
 
 
 @builtin

@@ -26,7 +26,6 @@ class Scopes:
     def __init__(self) -> None:
         self.origin = Origin()
         self.producers: dict[Value, Node] = {}
-        self.bypassed: set[Value] = set()  # results that a folded node would have read, and now does without
         self._blocks: list[list[Node]] = [[]]
         self._known: list[dict[tuple[Op, tuple[Value, ...]], tuple[Value, ...]]] = [{}]
         self._depth: dict[Value, int] = {}
@@ -50,8 +49,6 @@ class Scopes:
     def add(self, op: Op, *inputs: Value) -> tuple[Value, ...]:
         types = op.infer([value.type for value in inputs])
         if folded := op.fold(cast("Builder", self), inputs):
-            read = (folded, *self.producers[folded].inputs) if folded in self.producers else (folded,)
-            self.bypassed.update(x for x in inputs if x in self.producers and x not in read and folded.dtype.is_float)
             return (folded,)
         uses = inputs + op.block.captured if op.block else inputs
         depth = max(map(self.depth, uses), default=0) if op.hoistable else len(self._blocks) - 1

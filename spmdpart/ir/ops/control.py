@@ -6,10 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from spmdpart.ir.graph import Block, Node, Value
+from spmdpart.ir.graph import Block, Node
 from spmdpart.ir.layout import Pin, format_pin
 from spmdpart.ir.op import Cotangents, Op, Rule, Types, Values
-from spmdpart.ir.source import Error
 from spmdpart.ir.types import TensorType
 
 if TYPE_CHECKING:
@@ -104,6 +103,13 @@ class StopGradient(Marker):
 
 
 @dataclass(frozen=True)
+class Distinct(Marker):
+    """Keeps a tensor that has a gradient of its own from being merged with an equal one, or folded into its users."""
+
+    key: int | str = field(repr=False)
+
+
+@dataclass(frozen=True)
 class GradientOf(Marker):
     """The first operand is the gradient of the second, whose annotations flow to it."""
 
@@ -133,17 +139,6 @@ class Grad(Op):
 
     def infer(self, types: Types) -> Types:
         return types[1:]
-
-    def fold(self, b: Builder, inputs: Values) -> Value | None:
-        """A gradient follows its target's uses, so the builder must have kept those, and kept them apart."""
-        target = inputs[1]
-        if target.type.size and (target in b.bypassed or b.constant_of(target) is not None):
-            raise Error(
-                f"cannot differentiate by {target.name or 'this tensor'}, since the compiler simplifies it away",
-                notes=["equal constants are merged, and a reshape or transpose of another skips the first"],
-                help="make it an input, or differentiate by the tensor that it is made from",
-            )
-        return None
 
     def rule(self, types: Types) -> Rule:
         dims = tuple(range(types[1].rank))

@@ -1,10 +1,11 @@
 """Reverse-mode differentiation, on whole tensors, so that the backward pass is planned like any other code."""
 
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Sequence
 
 from spmdpart.ir.builder import Builder
 from spmdpart.ir.graph import Graph, Node, Origin, Value, walk
-from spmdpart.ir.op import Cotangents
+from spmdpart.ir.op import Cotangents, only
 from spmdpart.ir.ops.control import After, Grad, GradientOf, Scan
 from spmdpart.ir.ops.elementwise import Cast, Elementwise
 from spmdpart.ir.ops.pipelining import AddAt, GateGradient, Pick
@@ -13,7 +14,8 @@ from spmdpart.ir.order import leading_to
 from spmdpart.ir.rewrite import Rewriter
 from spmdpart.ir.rows import packed_among
 from spmdpart.ir.scopes import Loop
-from spmdpart.ir.types import F32, I32
+from spmdpart.ir.types import F16, F32, I32
+from spmdpart.passes.empty_slots import guard_empty_slots
 from spmdpart.passes.prune import prune
 from spmdpart.passes.weigh_early import weigh_early
 
@@ -28,7 +30,7 @@ def differentiate(graph: Graph) -> Graph:
     """
     if not any(isinstance(node.op, Grad) for node, _ in walk(graph.nodes)):
         return graph
-    graph = prune(weigh_early(graph))
+    graph = prune(guard_empty_slots(weigh_early(graph)))
     return prune(_Differentiator(graph).run(graph))
 
 
@@ -67,6 +69,7 @@ class _Differentiator(_Stacking):
                 self.targets.setdefault(node.inputs[0], []).append(node.inputs[1])
         self.params = {port.value for port in graph.inputs if port.kind == "param"}
         self.gradients: dict[Value, dict[Value, Value]] = {}
+        self.readers: Counter[Value] = Counter()  # each gives a term of the value's cotangent
 
     def rewrite(self, node: Node) -> Sequence[Value]:
         if not isinstance(node.op, Grad):
@@ -78,7 +81,7 @@ class _Differentiator(_Stacking):
                 gradients = self.gradients[node.inputs[0]] = {loss: b.constant(1, loss.dtype, loss.shape)}
                 active = set(map(self, self.targets[node.inputs[0]]))
                 self.backward(leading_to([loss], self.nodes_in_reach()), gradients, active, lambda value: value)
-            return b.add(GradientOf(), gradients.get(target) or b.zeros_like(target), target)
+            return b.add(GradientOf(), self.total(gradients, target), target)
 
     def nodes_in_reach(self) -> list[Node]:
         """Those of the open blocks. In a loop, a gradient reaches the stacks that it slices, but no earlier trip."""
@@ -93,21 +96,24 @@ class _Differentiator(_Stacking):
         self, nodes: Sequence[Node], cotangents: dict[Value, Value], active: set[Value], primal: Primal
     ) -> None:
         """Extend `cotangents` back through `nodes`, to every value that depends on one of `active`."""
+        self.readers |= Counter([*cotangents, *(value for node in nodes for value in node.uses)])
         for node in nodes:
             if not active.isdisjoint(node.uses):
                 active.update(value for value in node.outputs if value.dtype.is_float)
         regions: dict[int | None, Primal] = {None: primal}
         packed = packed_among(nodes, self.b.producers) if any(node.origin.remat is not None for node in nodes) else {}
         for node in reversed(nodes):
-            given = [cotangents.get(value) for value in node.outputs]
-            if not any(given) or active.isdisjoint(node.uses):
+            if cotangents.keys().isdisjoint(node.outputs) or active.isdisjoint(node.uses):
                 continue
+            origin = node.origin._replace(phase="backward", remat=None)
+            with self.b.at(origin):
+                given = [self.total(cotangents, value) if value in cotangents else None for value in node.outputs]
             if (region := node.origin.remat) not in regions:
                 members = [other for other in nodes if other.origin.remat == region]
                 # Packed rows exist only block by block, so nothing can wait for their cotangent.
                 signal = self.b.constant(0, F32) if node.outputs[0] in packed else next(filter(None, given))
                 regions[region] = self.recompute_region(members, primal, signal, packed)
-            with self.b.at(node.origin._replace(phase="backward", remat=None)):
+            with self.b.at(origin):
                 self.accumulate(cotangents, active, self.pull_back(node, given, active, regions[region]))
 
     def accumulate(
@@ -115,28 +121,37 @@ class _Differentiator(_Stacking):
     ) -> None:
         for value, term in terms:
             if term and value in active:
-                sums[value] = self.plus(sums[value], term) if value in sums else term
+                if total := sums.get(value):
+                    dtype = value.dtype.summed_in(max(self.readers[value], 2))
+                    term = self.plus(self.b.cast(total, dtype), term)
+                sums[value] = term
                 sums[value].name = sums[value].name or (value.name and f"d{value.name}")
+
+    def total(self, sums: dict[Value, Value], value: Value) -> Value:
+        """The finished cotangent, in the value's own type."""
+        return self.b.cast(sums[value], value.dtype) if value in sums else self.b.zeros_like(value)
 
     def plus(self, total: Value, term: Value) -> Value:
         """A term that is zero but for one entry is added in place."""
         node = self.b.producers.get(term)
         if node and isinstance(node.op, AddAt) and self.b.constant_of(node.inputs[0]) == 0:
-            return self.b.one(node.op, total, *node.inputs[1:])
-        return self.b.apply("add", total, term)
+            return self.b.one(node.op, total, self.b.cast(node.inputs[1], total.dtype), node.inputs[2])
+        return self.b.apply("add", total, self.b.cast(term, total.dtype))
 
     def pull_back(
         self, node: Node, given: Cotangents, active: set[Value], primal: Primal
     ) -> Iterable[tuple[Value, Value | None]]:
         if isinstance(node.op, Scan):
             return self.pull_back_loop(node, node.op, given, active, primal)
+        if node.op == Cast(F16) and node.inputs[0].dtype is F32:  # the gradient need not fit in f16
+            return [(node.inputs[0], self.b.unrounded(only(given)))]
         seen = Node(node.op, tuple(map(primal, node.inputs)), tuple(map(primal, node.outputs)), node.origin)
         return zip(node.inputs, node.op.gradient(self.b, seen, given))
 
     def pull_back_loop(
         self, node: Node, scan: Scan, given: Cotangents, active: set[Value], primal: Primal
     ) -> Iterable[tuple[Value, Value | None]]:
-        """A reversed loop. It carries the carries' cotangents, and a running sum for each value from outside."""
+        """A reversed loop. It carries the carries' cotangents, and an f32 sum for each value from outside."""
         b, body, count = self.b, scan.body, scan.carries
         if node not in self.stacks:  # an earlier gradient made this loop, so it has stacked nothing
             copy = b.producers[_Stacking(b, primal, self.stacks).rewrite(node)[0]]
@@ -150,13 +165,13 @@ class _Differentiator(_Stacking):
         inside = {*(body.inputs[i] for i in carries + slices), *captured}
         seeds = [(body.outputs[i], loop.carry(given[i] or b.zeros_like(node.inputs[i]))) for i in carries]
         seeds += [(value, loop.slice(g)) for value, g in zip(body.outputs[count:], given[count:]) if g]
-        sums = [loop.carry(b.zeros_like(value)) for value in captured]
+        sums = [loop.carry(b.constant(0, F32, value.shape)) for value in captured]
 
         cotangents: dict[Value, Value] = {}
         self.accumulate(cotangents, set(body.outputs), seeds)
         self.backward(body.nodes, cotangents, inside, self.replay_body(node, scan, loop, primal))
         sums = [self.plus(total, cotangents[v]) if v in cotangents else total for total, v in zip(sums, captured)]
-        results = [cotangents.get(body.inputs[i]) or b.zeros_like(body.inputs[i]) for i in carries + slices]
+        results = [self.total(cotangents, body.inputs[i]) for i in carries + slices]
         carried, stacked = loop.close(
             [*results[: len(carries)], *sums], results[len(carries) :], reverse=not scan.reverse
         )

@@ -93,6 +93,10 @@ class Exchanger:
         """The fastest of the ways to cut the experts' devices in two, or to leave them as one."""
         group, form = tiles.group("expert"), Dense if op.capacity else Ragged
         assert group
+        rows, slots, *_ = tiles.values
+        if isinstance(op, Combine) and rows.dtype.summed_in(min(slots.shape[-1], group.size)) is not rows.dtype:
+            wide = replace(tiles, values=op.widened(tiles.b, tiles.values)[1])
+            return tiles.b.cast(self.partition(op, wide), rows.dtype)
 
         def seconds(cut: tuple[Group, Group]) -> float:
             trial = replace(tiles, b=Builder())

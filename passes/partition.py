@@ -66,7 +66,7 @@ class Partitioner:
                     site = self.plan.sites.by_key[node]
                     tiles = self.operands(site)
                     with self.b.at(node.origin._replace(reason=node.origin.reason or op_reason(self.plan, site))):
-                        self.define(site, node.op.partition(self.b, tiles))
+                        self.define(site, tiles.results_of(node.op))
 
     def loop(self, node: Node, scan: Scan) -> None:
         by_key, count = self.plan.sites.by_key, scan.carries
@@ -145,5 +145,5 @@ class Partitioner:
         split: dict[Factor, Axes] = dict(enumerate(layout.dims))
         result = Placement(value.type._replace(shape=shape), layout)
         with self.b.at(node.origin):
-            (tile,) = node.op.partition(self.b, Tiles(self.b, self.mesh, node.op.rule([]), split, [], [], [result]))
+            (tile,) = Tiles(self.b, self.mesh, node.op.rule([]), split, [], [], [result]).results_of(node.op)
             return self.b.as_pending(tile, Group.over(self.mesh, layout.pending)) if layout.pending else tile

@@ -14,7 +14,7 @@ from spmdpart.ir.rows import Packing, packed_values
 from spmdpart.ir.schedule import Schedule
 from spmdpart.ir.scopes import Loop
 from spmdpart.ir.source import Error
-from spmdpart.ir.types import BOOL, resized
+from spmdpart.ir.types import BOOL, F16, F32, resized
 from spmdpart.passes.interleave import Interleaver, mark_interleaved
 from spmdpart.passes.microbatch import Microbatches, microbatches
 from spmdpart.passes.prune import prune
@@ -137,7 +137,7 @@ class _Ticks:
                 total = b.reshape(total, (schedule.stages, schedule.microbatches, schedule.virtual, *total.shape[2:]))
                 total = self.batch.join(b, b.transpose(total, [1, 0, *range(2, total.rank)]), dims[value] + 3)
             results[value] = self.outer.in_layer_order(
-                b.reshape(total, (schedule.padded_layers, *value.shape)), schedule
+                b.cast(b.reshape(total, (schedule.padded_layers, *value.shape)), value.dtype), schedule
             )
         return lasts, results
 
@@ -196,12 +196,14 @@ class _Ticks:
         gated = [
             b.one(GateGradient(), x, counts) if x.dtype.is_float and b.constant_of(x) is None else x for x in operands
         ]
-        layer.bind(body.inputs + body.captured, gated)
+        values = body.inputs + body.captured
+        layer.bind(values, [b.cast(x, value.dtype) for x, value in zip(gated, values)])
         layer.visit(body.nodes)
         ends = [
             b.where(is_real, layer(end), start) if is_padded else layer(end) for start, end in zip(starts, self.ends)
         ]
-        return loop.close(ends, [b.where(counts, layer(value), 0) for value in stacks], remat=self.scan.remat)
+        entries = [b.unrounded(layer(value)) if value in self.batch.sums else layer(value) for value in stacks]
+        return loop.close(ends, [b.where(counts, entry, 0) for entry in entries], remat=self.scan.remat)
 
     def pin(self, rank: int) -> tuple[tuple[str, ...] | None, ...]:
         return (self.axis,), *[None] * rank
@@ -210,13 +212,18 @@ class _Ticks:
         with self.b.at(self.inside):
             return self.b.one(EnterStage(self.pin(x.rank - 1)), x)
 
+    def shared(self, value: Value, x: Value) -> Value:
+        """What all microbatches read in f16 comes in f32, so that no one's part of its gradient can overflow."""
+        is_shared = value not in self.batch.dims and value not in self.starts
+        return self.b.cast(x, F32) if is_shared and x.dtype is F16 else x
+
     def for_tick(self, value: Value, microbatch: Value) -> Value:
         """A value that every stage has, or this tick's microbatch of it. Its gradient is the sum of the stages'."""
         b, x = self.b, self.operands[value]
         if (number := b.constant_of(x)) is not None:
             return b.constant(number, x.dtype, self.batch.shape(value))
         with b.at(self.outside):
-            x = self.batch.cut(b, x, self.batch.dims[value]) if value in self.batch.dims else x
+            x = self.batch.cut(b, x, self.batch.dims[value]) if value in self.batch.dims else self.shared(value, x)
             x = self.enter(b.broadcast(x, (self.schedule.stages, *x.shape))) if x.dtype.is_float else x
         return b.one(Pick(), x, microbatch) if value in self.batch.dims else x
 
@@ -224,7 +231,7 @@ class _Ticks:
         """This stage's layers of a stack as [chunk, layer, ...], or [microbatch * chunk, layer, ...] if it is cut."""
         b, schedule = self.b, self.schedule
         with b.at(self.outside):
-            x = self.outer.in_stage_order(self.operands[value], schedule)
+            x = self.shared(value, self.outer.in_stage_order(self.operands[value], schedule))
             x = self.enter(b.reshape(x, (schedule.stages, schedule.virtual, schedule.chunk_layers, *value.shape)))
         if value not in self.batch.dims:
             return x

@@ -65,7 +65,7 @@ def probed(plan: Plan, names: Mapping[Value, str]) -> Graph:
                 Node(AllReduce(Group.over(graph.mesh, layout.pending)), (stack,), (Value(stack.type),), Origin())
             )
             (stack,) = nodes[-1].outputs
-        type, dims = TensorType(value.dtype, trips + value.shape), ((),) * len(trips) + layout.dims
+        type, dims = TensorType(tile.dtype, trips + value.shape), ((),) * len(trips) + layout.dims
         outputs.append(Port(names[value], "output", stack, type, layout=Layout(dims)))
     return prune(replace(graph, nodes=tuple(nodes), outputs=(*graph.outputs, *outputs)))
 

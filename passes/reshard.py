@@ -13,7 +13,7 @@ from typing import NamedTuple
 from spmdpart.ir.builder import Builder
 from spmdpart.ir.graph import Value
 from spmdpart.ir.groups import Group, Part, prime_parts
-from spmdpart.ir.layout import Axes, Layout, Mesh
+from spmdpart.ir.layout import Axes, Layout, Mesh, Placement
 from spmdpart.ir.op import Transfer
 from spmdpart.ir.ops.collectives import (
     AllGather,
@@ -67,6 +67,7 @@ class _Leg:
 def reshard_transfers(mesh: Mesh, type: TensorType, source: Layout, target: Layout) -> tuple[Transfer, ...]:
     if source == target:
         return ()
+    type = type._replace(dtype=Placement(type, source).tile(mesh).dtype)
     return tuple([transfer for leg in _legs(mesh, type, source, target) for transfer in leg.transfers(type)])
 
 
@@ -82,6 +83,7 @@ def reshard(b: Builder, mesh: Mesh, tile: Value, type: TensorType, source: Layou
         for step in leg.steps:
             tile = _Mover(b, mesh, digits, held).take(step, tile)
         tile = _retile(b, mesh, tile, leg.target, type.shape, type.shape)
+    tile = b.cast(tile, Placement(type, target).tile(mesh).dtype)
     newly_pending = tuple(axis for axis in target.pending if axis not in source.pending)
     return b.as_pending(tile, Group.over(mesh, newly_pending)) if newly_pending else tile
 

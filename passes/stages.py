@@ -21,6 +21,7 @@ from spmdpart.passes.overlap.choose import overlap
 from spmdpart.passes.pack import pack
 from spmdpart.passes.partition import partition
 from spmdpart.passes.pipeline import expand_pipelines
+from spmdpart.passes.precision import choose_precisely
 from spmdpart.passes.propagate import Plan, propagate
 from spmdpart.passes.prune import prune
 from spmdpart.passes.remat import Stretch
@@ -65,7 +66,7 @@ class Stages:
 
     @cached_property
     def differentiated(self) -> Graph:
-        return self._checked(differentiate(self.pipelined))
+        return self._checked(differentiate(choose_precisely(self.pipelined)))
 
     @cached_property
     def plan(self) -> Plan:

@@ -91,7 +91,7 @@ class Strategy:
         b = Builder()
         inputs, outputs = self.placements
         tiles = [Value(placement.tile(self.mesh)) for placement in inputs]
-        self.signature.op.partition(b, Tiles(b, self.mesh, self.rule, self.split, tiles, inputs, outputs))
+        Tiles(b, self.mesh, self.rule, self.split, tiles, inputs, outputs).results_of(self.signature.op)
         return b.nodes
 
     @property

@@ -148,7 +148,8 @@ class Chunked(Change):
     def joined(self, b: Builder, value: Value, chunks: Sequence["_Chunk"]) -> Value:
         parts, dim = [chunk.made[value] for chunk in chunks], self.exchange.dims.get(value)
         if dim is None:
-            return reduce(lambda total, part: b.apply("add", total, part), parts)
+            terms = parts if value.dtype.summed_in(len(parts)) is value.dtype else map(b.unrounded, parts)
+            return b.cast(reduce(lambda total, term: b.apply("add", total, term), terms), value.dtype)
         runs = self.runs_in(value)
         parts = [b.reshape(part, resized(part.shape, dim, runs, part.shape[dim] // runs)) for part in parts]
         return b.reshape(b.concatenate(parts, dim + 1), value.shape)

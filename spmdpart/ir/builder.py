@@ -15,7 +15,7 @@ from spmdpart.ir.ops.reduce import Reduce
 from spmdpart.ir.ops.shape import Broadcast, Reshape, Transpose
 from spmdpart.ir.scopes import Scopes
 from spmdpart.ir.shifts import Piece
-from spmdpart.ir.types import BOOL, I32, DType, Scalar, Shape
+from spmdpart.ir.types import BOOL, F32, I32, DType, Scalar, Shape
 
 Operand = Value | Scalar
 
@@ -59,6 +59,22 @@ class Builder(Scopes):
 
     def cast(self, x: Value, dtype: DType) -> Value:
         return self.one(Cast(dtype), x)
+
+    def unrounded(self, x: Value) -> Value:
+        """`x` in f32. If a sum or a cast made it, without their rounding to 16 bits."""
+        node = self.producers.get(x)
+        if x.dtype is x.dtype.wide or not node or node.op.block:
+            return self.cast(x, x.dtype.wide)
+        output = node.outputs.index(x)
+        with self.at(node.origin):
+            if isinstance(node.op, Cast):
+                return self.cast(node.inputs[0], F32)
+            if isinstance(node.op, Reshape | Transpose):
+                return self.one(node.op, self.unrounded(node.inputs[0]))
+            if node.op.rules(node.types)[0].summed(output):
+                op, operands = node.op.widened(self, node.inputs)
+                x = self.add(op, *operands)[output]
+            return self.cast(x, F32)
 
     def random(self, seeds: Sequence[Value], shape: Shape, normal: bool) -> Value:
         # The count keeps a longer seed from reading as a shorter seed and a position.

@@ -87,7 +87,11 @@ class Placement(NamedTuple):
         return f"{self.type} on {self.layout}"
 
     def tile(self, mesh: Mesh) -> TensorType:
-        return TensorType(self.type.dtype, self.layout.tile(self.type.shape, mesh))
+        """The terms of a pending sum are held in the type in which they will be added."""
+        dtype, pending = self.type.dtype, self.layout.pending
+        return TensorType(
+            dtype.summed_in(mesh.size(pending)) if pending else dtype, self.layout.tile(self.type.shape, mesh)
+        )
 
 
 def format_pin(pin: Pin) -> str:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, ClassVar, NamedTuple
 from spmdpart.ir.graph import Block, Node, Value
 from spmdpart.ir.layout import Axes
 from spmdpart.ir.source import Error
-from spmdpart.ir.types import Shape, TensorType
+from spmdpart.ir.types import BF16, Shape, TensorType
 
 if TYPE_CHECKING:
     from spmdpart.ir.builder import Builder
@@ -119,6 +119,15 @@ class Op:
     def partition(self, b: Builder, tiles: Tiles) -> Values:
         """Build what one device computes. By default, the op itself, with padding masked out of its sums."""
         return b.add(self, *tiles.masked_for_sums())
+
+    def widened(self, b: Builder, operands: Values) -> tuple[Op, Values]:
+        """The op and its operands for making one term of a sum in f32, which must not overflow by itself.
+
+        bf16 has the range of f32, so matrix units can go on working in it.
+        """
+        if self.flops([x.type for x in operands]) and operands[0].dtype is operands[1].dtype is BF16:
+            return self, operands
+        return self, [b.cast(x, x.dtype.wide) for x in operands]
 
     def gradient(self, b: Builder, node: Node, cotangents: Cotangents) -> Cotangents:
         """The cotangent of each operand, given the outputs'. None means zero, and trailing ones can be left out."""

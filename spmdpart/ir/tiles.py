@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from spmdpart.ir.graph import Value
 from spmdpart.ir.groups import Group
 from spmdpart.ir.layout import Axes, Mesh, Placement
-from spmdpart.ir.op import Factor, Rule
+from spmdpart.ir.op import Factor, Op, Rule
 from spmdpart.ir.types import Scalar, Shape
 
 if TYPE_CHECKING:
@@ -30,6 +30,15 @@ class Tiles:
     def result_shape(self) -> Shape:
         """The shape of the first output's tile."""
         return self.outputs[0].tile(self.mesh).shape
+
+    def results_of(self, op: Op) -> Sequence[Value]:
+        """Build what one device computes. Where a pending sum is held in f32, the op makes or takes it so."""
+        dtypes = [placement.tile(self.mesh).dtype for placement in self.outputs]
+        read = [(x.dtype, at) for n, (x, at) in enumerate(zip(self.values, self.inputs)) if n not in self.rule.unread]
+        if all(dtype is placement.type.dtype for dtype, placement in (*read, *zip(dtypes, self.outputs))):
+            return op.partition(self.b, self)
+        op, values = op.widened(self.b, self.values)
+        return list(map(self.b.cast, op.partition(self.b, replace(self, values=values)), dtypes))
 
     def group(self, *factors: Factor) -> Group | None:
         """The devices among which `factors` are split, if any."""

@@ -8,6 +8,8 @@ from spmdpart.ir.source import Error
 
 Shape = tuple[int, ...]
 Scalar = bool | int | float
+# Each addition in bf16 can be off by 2^-9 of the total, so this many like terms lose at most 3%. A sum stalls at 256.
+MOST_BF16_TERMS = 32
 
 
 class DType(StrEnum):
@@ -24,6 +26,15 @@ class DType(StrEnum):
     @property
     def is_float(self) -> bool:
         return self not in (DType.I32, DType.BOOL)
+
+    @property
+    def wide(self) -> "DType":
+        """The type of at least 32 bits that holds a float exactly."""
+        return F32 if self.is_float else self
+
+    def summed_in(self, terms: int) -> "DType":
+        """The narrowest type in which that many terms can be added. In f16, two can overflow on their way to zero."""
+        return self.wide if terms > (MOST_BF16_TERMS if self is BF16 else 1) else self
 
     @property
     def numpy_name(self) -> str:

@@ -83,6 +83,19 @@ def tile_dot(spec: str, left: jax.Array, right: jax.Array) -> jax.Array:
     return jax.vmap(jax.vmap(dot))(left, right)
 
 
+def finite(x: jax.Array) -> jax.Array:
+    """`x` with zeros for NaN and inf. A hidden key has a weight of zero, but a matmul would still spread those."""
+    return jnp.where(jnp.isfinite(x), x, 0)
+
+
+def contained(scores: jax.Array, values: jax.Array, seen: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The masked scores, and the values, such that one which is not finite spoils only the queries that see it."""
+    if seen.shape[2:4] == (1, 1):  # all see the same keys, as in decoding, where a second pass over them would show
+        return jnp.where(seen, scores, -jnp.inf), jnp.where(seen[:, :, 0, 0, :, None], values, 0)
+    is_sound = jnp.isfinite(values).all(-1)[:, :, None, None]
+    return jnp.where(seen, scores + jnp.where(is_sound, 0, jnp.nan), -jnp.inf), finite(values)
+
+
 def for_query_tiles(
     body: Callable[[Any, Any, Any], Any], q_shape: Sequence[int], tile: AttentionTile, init: Any
 ) -> Any:
@@ -155,7 +168,8 @@ def attention(
     """`softmax(scale * q k) v` as `[B, T, N, V]`, and the log of the softmax's denominator, `f32[B, T, N]`.
 
     q is `[B, T, N, D]`, k `[B, S, K, D]` and v `[B, S, K, V]`. `first` and `stop` broadcast to `i32[B, T]`, and
-    `mask` to `bool[B, T, N, S]`, rank for rank. A query that sees no key gives zeros and -inf.
+    `mask` to `bool[B, T, N, S]`, rank for rank. A query that sees no key gives zeros and -inf. What a query does
+    not see has no effect on it, even if that is NaN.
     """
     key_count, width, rows = k.shape[1], v.shape[-1], q.shape[:3]
     q, mask = by_key_head(k.shape[2], q, mask)
@@ -171,7 +185,7 @@ def attention(
         def add_keys(key_starts: Any, seen: jax.Array, carry: Any) -> Any:
             peak, mass, mixed = carry
             keys, values = (heads_first(read_window(x, key_starts, key_sizes)) for x in (k, v))
-            scores = jnp.where(seen, tile_dot("tgd,sd->tgs", queries, keys) * scale, -jnp.inf)
+            scores, values = contained(tile_dot("tgd,sd->tgs", queries, keys) * scale, values, seen)
             new_peak = jnp.maximum(peak, scores.max(-1))
             shares, decay = jnp.exp(scores - new_peak[..., None]), jnp.exp(peak - new_peak)
             mixed = mixed * decay[..., None] + tile_dot("tgs,sv->tgv", shares.astype(values.dtype), values)
@@ -224,12 +238,12 @@ def attention_grad(
             scores = tile_dot("tgd,sd->tgs", queries, keys) * scale
             shares = jnp.where(seen, jnp.exp(scores - lses[..., None]), 0)
             dshares = tile_dot("tgv,sv->tgs", douts, values)
-            dscores = (shares * (dshares - deltas[..., None]) * scale).astype(q.dtype)
+            dscores = jnp.where(seen, shares * (dshares - deltas[..., None]) * scale, 0).astype(q.dtype)
             dkeys = tile_dot("dtg,tgs->ds", queries_by_width, dscores)
             dvalues = tile_dot("vtg,tgs->vs", douts_by_width, shares.astype(dout.dtype))
             corner = key_starts[0], key_starts[2], 0, key_starts[1]
             return (
-                dqueries + tile_dot("tgs,sd->tgd", dscores, keys),
+                dqueries + tile_dot("tgs,sd->tgd", dscores, finite(keys)),
                 tile_add(dk, dkeys, corner),
                 tile_add(dv, dvalues, corner),
             )

@@ -194,7 +194,10 @@ def differentiate_panel(scale: float, row_dim: int, *refs: Any) -> None:
             seen = is_seen(first, stop, job if row_dim else number, row_dim)
             shares = jnp.where(seen, jnp.exp(panel_scores(own[0], other[0]) * scale - spread(lse[...], row_dim)), 0)
             dscores = shares * (panel_scores(own[1], other[1]) - spread(delta[...], row_dim)) * scale
-            return tuple(map(add_panel_product, sums, (dscores, shares), other))
+            sums = tuple(map(add_panel_product, sums, (dscores, shares), other))
+            if row_dim:  # these rows' vectors were read into registers, and the copy engine will now write over them
+                plgpu.commit_smem()
+            return sums
 
         init = tuple(jnp.zeros((PANEL, x.shape[-1]), jnp.float32) for x in results)
         sums = sweep(add_panel, rows if row_dim else keys, lowest[batch, job], highest[batch, job], init)

@@ -15,7 +15,7 @@ SMALL_PRODUCT = 2**18
 FEW_ROWS = 128
 
 
-def einsum(spec: str, x: jax.Array, y: jax.Array, dtype: Any = None) -> jax.Array:
+def einsum(spec: str, x: jax.Array, y: jax.Array, dtype: Any = None, precise: bool = False) -> jax.Array:
     """`jnp.einsum` of two tensors.
 
     XLA's fast CPU matmul wants one dimension of each kind, and the left operand's summed one last. A weight's
@@ -25,7 +25,8 @@ def einsum(spec: str, x: jax.Array, y: jax.Array, dtype: Any = None) -> jax.Arra
     lhs, rhs, out = spec.replace("->", ",").split(",")
     sizes = dict(zip(lhs + rhs, x.shape + y.shape))
     if not on_cpu() or math.prod(sizes.values()) < SMALL_PRODUCT:
-        return jnp.einsum(spec, x, y, preferred_element_type=dtype)
+        precision = "highest" if precise and x.dtype == jnp.float32 else None
+        return jnp.einsum(spec, x, y, preferred_element_type=dtype, precision=precision)
     batch = [c for c in out if c in lhs and c in rhs]
     summed = [c for c in lhs if c not in out]
 

@@ -33,7 +33,8 @@ def stored_einsum(spec: str, x: jax.Array, stack: jax.Array, index: tuple[jax.Ar
     for position in index:
         weights = Entry(weights, position)
     if not on_cpu() or orders != [columns, rows + columns, rows] or width % (STRIPS * STRIP_STEP):
-        return einsum(spec, x, read_window(weights, (), ()).reshape(shape).astype(x.dtype), dtype)
+        # Reading the weights takes all the time, so full precision is free.
+        return einsum(spec, x, read_window(weights, (), ()).reshape(shape).astype(x.dtype), dtype, precise=True)
 
     height = math.prod(shape) // width
     band = math.ceil(height / math.ceil(height * width / BAND_WEIGHTS))

@@ -10,14 +10,19 @@ from drawing.reference import JAX, NUMPY
 
 
 class Assign(NamedTuple):
+    """The reference runs `clean` instead, if the expression holds NaN or inf that must have no effect."""
+
     names: str
     expression: str
+    clean: str | None = None
 
     def lines(self):
         return [f"{self.names} = {self.expression}"]
 
     def run(self, scope):
-        exec(f"{self.names} = {self.expression.replace('?', 'open')}", scope)
+        exec(f"{self.names} = {(self.clean or self.expression).replace('?', 'open')}", scope)
+        if self.names in scope.get("nudges", ()):
+            scope[self.names] = scope[self.names] + scope["nudges"][self.names]
 
 
 class Repeat(NamedTuple):
@@ -81,6 +86,7 @@ class Program:
     outputs: dict = field(default_factory=dict)
     gradients: dict = field(default_factory=dict)
     options: dict = field(default_factory=dict)
+    shapes: dict = field(default_factory=dict)  # of the computed tensors among `gradients`
     is_narrow: bool = False  # whether any value has 16 bits
 
     def __repr__(self):
@@ -115,9 +121,13 @@ class Program:
         }
 
     def results_and_gradients(self, values, functions=JAX):
+        """The gradient by a computed tensor is that by zeros which are added to it."""
+
         def loss(floats):
-            results = self.results(values | floats, functions)
+            nudges = {name: x for name, x in floats.items() if name not in values}
+            results = self.results(values | floats | {"nudges": nudges}, functions)
             return results["loss"], results
 
-        gradients, results = jax.grad(loss, has_aux=True)({name: values[name] for name in self.gradients})
+        targets = {name: values[name] if name in values else np.zeros(self.shapes[name]) for name in self.gradients}
+        gradients, results = jax.grad(loss, has_aux=True)(targets)
         return results, {f"d{name}": gradient for name, gradient in gradients.items()}

@@ -3,19 +3,23 @@
 import math
 import random
 
+import numpy as np
 from support import LAGGING, SLOW
 
 from drawing.program import Remat, Repeat
+from drawing.reference import NUMPY
 from drawing.writer import Style, Unfit, Writer
 
 STEPS = []
 ANY, NUMBERS, ARRAYS = "fib", "fi", range(1, 5)
 
 
-def draw_program(seed, length, with_gradients=False, style=Style()):  # noqa: B008
+def draw_program(seed, length, with_gradients=False, style=Style(), last_step=None):  # noqa: B008
     w = Writer(random.Random(seed), style)
     w.pick(ranks=ARRAYS)
     take_steps(w, length)
+    while last_step and not w.attempt(last_step):
+        take_steps(w, 1)
     results = w.unused(w.visible) + [x for x in w.visible if x.name in w.used and x.name[0] == "v" and w.chance(0.1)]
     w.program.outputs = {x.name: w.port_layout(x.shape) for x in results}
     w.program.is_narrow = any(x.is_narrow for x in w.tensors.values())
@@ -26,6 +30,8 @@ def draw_program(seed, length, with_gradients=False, style=Style()):  # noqa: B0
         w.program.outputs = {"loss": "[]"} | {x.name: w.program.outputs[x.name] for x in results if w.chance(0.3)}
         for name, x in weights.items():
             w.program.gradients[name] = x.layout if style.is_plain or w.chance(0.5) else w.port_layout(x.value.shape)
+        for x in (x for x in w.twins if x in w.visible):
+            w.program.gradients[x.name], w.program.shapes[x.name] = w.port_layout(x.shape), x.shape
     if not style.is_plain:
         w.program.options = {"hardware": w.choice(None, None, None, SLOW, LAGGING)}
     return w.program
@@ -68,6 +74,17 @@ def kinked(w):
 @step(2)
 def affine(w):
     w.let(w.choice("-$", "$ * 2", "$ + 1", "3 - $", "$ / 2", "stop_gradient($) + $").replace("$", w.pick(NUMBERS).name))
+
+
+@step(1.5, is_plain=False)
+def twins(w):
+    """Two tensors that the compiler would merge or fold, each of which has its own gradient."""
+    x = w.pick(ranks=ARRAYS)
+    forms = [["$[:]", "$ * 1.0", "$.T.T", f"reshape($, {list(x.shape)})"], ["sin($)"], ["$.T"], ["ones_like($)"]]
+    spellings = w.choice(*forms)
+    first, second = (w.let(w.choice(*spellings).replace("$", x.name), "rounds") for _ in range(2))
+    w.let(f"{first}.T.T * 3 + {second} * {second}", "rounds")
+    w.twins += w.choice([first], [second], [first, second])
 
 
 @step(3)
@@ -293,7 +310,17 @@ def attention(w):
         "window": lambda: w.rng.randint(1, keys),
     }
     chosen = "".join(f", {name}={draw()}" for name, draw in options.items() if w.chance(0.25))
-    w.let(f"attention({q}, {k}, {v}{chosen})", "rounds")
+    clean = f"attention({q}, {k}, {v}{chosen})"
+    if w.style.is_plain or w.depth or w.chance(0.5):
+        w.let(clean, "rounds")
+        return
+    # Equal scores and one-hot values give each key's weight.
+    probes = {"q": np.zeros(q.shape), "k": np.zeros(k.shape), "v": np.zeros((*k.shape[:3], 1)) + np.eye(keys)[:, None]}
+    weights = eval(f"attention(q, k, v{chosen})", w.program.scope(NUMPY) | w.program.values | w.scope | probes)
+    hidden = w.declare((batch, keys, 1, 1), "b", role="input")
+    w.scope[hidden.name][...] = ~weights.any((1, 2))[..., None, None]
+    k, v = (f"where({hidden}, {w.choice('inf', '-inf', 'inf - inf')}, {x})" for x in (k, v))
+    w.let(f"attention({q}, {k}, {v}{chosen})", "rounds", clean=clean)
 
 
 def _router(w, tokens):
@@ -316,6 +343,11 @@ def _router(w, tokens):
     return f"route_topk({gates}, {k}, {w.choice('true', 'false')}, {limit}{mask})", count, capacity
 
 
+def _has_no_small_rows(w, routes, rows):
+    is_filled = np.moveaxis(w.scope[routes].places.any(-3), -2, 0)
+    return (np.linalg.norm(w.scope[rows], axis=-1)[is_filled] > 0.1).all()
+
+
 @step(2)
 def experts(w):
     x = w.pick(ranks=(2, 3))
@@ -325,17 +357,21 @@ def experts(w):
         raise Unfit
     read = w.write(routes, call) + w.write(rows, f"dispatch({x}, {routes})")
     for _ in range(w.choice(1, 2, 3)):
-        match w.choice("dense", "dense", "bias", "activation", "annotation"):
+        clean = None
+        match w.choice("dense", "dense", "bias", "activation", "annotation", *["norm"] * (not w.style.is_plain)):
+            case "norm" if not (w.depth or any(y.is_narrow for y in read)) and _has_no_small_rows(w, routes, rows):
+                squares = f"sum({rows} * {rows}, axis=-1, keepdims=true)"  # zero in an empty slot
+                line, clean = f"{rows} / sqrt({squares})", f"{rows} / sqrt(where({squares} == 0, 1, {squares}))"
             case "dense":
                 weights = w.declare((count, width, width := w.size()))
                 line = f'einsum("e...m,emh->e...h", {rows}, {weights}) / 2'
             case "bias":
                 line = f"{rows} + {w.declare((count, *[1] * len(groups), 1, width))}"
-            case "activation":
+            case "activation" | "norm":
                 line = w.choice(f"silu({rows}) * {rows}", f"softmax({rows}, axis=-1)", f"cos({rows})")
             case "annotation":
                 line = f"shard({rows}, {w.pin((count, *groups, capacity or tokens, width))})"
-        read += w.write(rows, line)
+        read += w.write(rows, line, clean)
     for field in ["load", "dropped", "aux_loss", "weights", "kept"]:
         if w.chance(0.15):
             w.let(f"{routes}.{field}", "rounds", also_reads=read)

@@ -53,7 +53,7 @@ class Writer:
         self.floats = ["f32"] if style.is_plain or rng.random() < 0.8 else ["f32", rng.choice(["bf16", "f16"])]
         self.scope, self.block = self.program.scope(NUMPY), self.program.body
         self.tensors, self.visible, self.used, self.loops = {}, [], set(), []
-        self.depth, self.count, self.stage_axis = 0, 0, None
+        self.depth, self.count, self.stage_axis, self.twins = 0, 0, None, []
 
     def chance(self, probability):
         return self.rng.random() < probability
@@ -131,18 +131,18 @@ class Writer:
     def broadcastable(self, shape):
         return [1 if self.chance(0.2) else size for size in shape][self.choice(0, 0, 0, 1, 2) :]
 
-    def write(self, names, expression):
+    def write(self, names, expression, clean=None):
         """Add a line. Gives the tensors that it reads."""
-        statement = Assign(names, expression)
+        statement = Assign(names, expression, clean)
         with np.errstate(all="ignore"):
             statement.run(self.scope)
         self.block.append(statement)
         return [self.tensors[word] for word in re.findall(r"\w+", expression) if word in self.tensors]
 
-    def let(self, expression, effect="adds", results=1, also_reads=()):
+    def let(self, expression, effect="adds", results=1, also_reads=(), clean=None):
         """Bind new tensors. The expression `moves` entries, `adds` and multiplies them, or `rounds` them."""
         names = [self.name("v") for _ in range(results)]
-        operands = [*self.write(", ".join(names), expression), *also_reads]
+        operands = [*self.write(", ".join(names), expression, clean), *also_reads]
         self.used.update(x.name for x in operands)
         is_narrow = any(x.is_narrow for x in operands) or "f16" in expression
         is_exact = all(x.is_exact for x in operands) and (effect == "moves" or (effect == "adds" and not is_narrow))

@@ -89,6 +89,10 @@ class Attention(Attending):
             b.as_pending(b.apply("add", peak, b.apply("log", total)), group),
         ]
 
+    def widened(self, b: Builder, operands: Values) -> tuple[Op, Values]:
+        """A share of a weighted mean cannot overflow."""
+        return self, operands
+
     def gradient(self, b: Builder, node: Node, cotangents: Cotangents) -> Cotangents:
         (result, logsumexp), (g, g_logsumexp) = node.outputs, cotangents
         g = g or b.zeros_like(result)

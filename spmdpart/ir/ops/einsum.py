@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from spmdpart.ir.graph import Node
-from spmdpart.ir.op import Cotangents, Op, Rule, Types, only
+from spmdpart.ir.op import Cotangents, Op, Rule, Types, Values, only
 from spmdpart.ir.types import DType, TensorType
 
 if TYPE_CHECKING:
@@ -23,6 +23,7 @@ class Einsum(Op):
     rhs: str
     out: str
     dtype: DType
+    precise: bool = False  # an accelerator may not round f32 operands
 
     @property
     def spec(self) -> str:
@@ -43,6 +44,11 @@ class Einsum(Op):
     def rule(self, types: Types) -> Rule:
         return Rule([tuple(self.lhs), tuple(self.rhs)], [tuple(self.out)], linear=[[0], [1]])
 
+    def widened(self, b: Builder, operands: Values) -> tuple[Op, Values]:
+        if operands[0].dtype is not operands[1].dtype:
+            _, operands = super().widened(b, operands)
+        return replace(self, dtype=self.dtype.wide), operands
+
     def gradient(self, b: Builder, node: Node, cotangents: Cotangents) -> Cotangents:
         x, y = node.inputs
         g = b.cast(only(cotangents), x.dtype)
@@ -56,4 +62,4 @@ class Einsum(Op):
 
     def code(self, node: Node, args: Sequence[str]) -> str:
         wider = f", {self.dtype.code}" if self.dtype is not node.inputs[0].dtype else ""
-        return f"einsum({self.spec!r}, {args[0]}, {args[1]}{wider})"
+        return f"einsum({self.spec!r}, {args[0]}, {args[1]}{wider}{', precise=True' * self.precise})"

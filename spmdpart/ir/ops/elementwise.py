@@ -21,6 +21,7 @@ class Function(NamedTuple):
     gradient: Callable[..., Cotangents] = lambda *_: []
     linear: Sequence[Sequence[int]] = ()
     is_test: bool = False
+    is_partial: bool = False  # whether finite operands can give NaN or inf, in the result or in the gradient
 
 
 def _extremum_gradient(b: Builder, g: Value, out: Value, x: Value, y: Value) -> Cotangents:
@@ -65,16 +66,18 @@ FUNCTIONS = {
     "sub": Function("{} - {}", lambda b, g, out, x, y: [g, b.apply("neg", g)], [[0, 1]]),
     "mul": Function("{} * {}", lambda b, g, out, x, y: [b.mul(g, y), b.mul(g, x)], [[0], [1]]),
     # A pending sum does not pass a division: 1 / 0 is inf, but 1 / 0 + 0 / 0 is NaN.
-    "div": Function("{} / {}", _divide_gradient),
+    "div": Function("{} / {}", _divide_gradient, is_partial=True),
     "div_by_nonzero": Function("{} / {}", _divide_gradient, [[0]]),
     # XLA may multiply by 1 / total, which is finite only for a normal f32.
     "div_by_total": Function(
         "({0} / jnp.where(jnp.abs({1}) < jnp.float32(2**-126), jnp.float32(1), {1})).astype({0}.dtype)", _share_gradient
     ),
     "mul_by_nonfinite": Function("{} * {}", lambda b, g, out, x, y: [b.mul(g, y), b.mul(g, x)]),
-    "floordiv": Function("{} // {}"),
-    "mod": Function("{} % {}", lambda b, g, out, x, y: [g, b.mul(b.apply("neg", g), b.apply("floordiv", x, y))]),
-    "pow": Function("{} ** {}", _power_gradient),
+    "floordiv": Function("{} // {}", is_partial=True),
+    "mod": Function(
+        "{} % {}", lambda b, g, out, x, y: [g, b.mul(b.apply("neg", g), b.apply("floordiv", x, y))], is_partial=True
+    ),
+    "pow": Function("{} ** {}", _power_gradient, is_partial=True),
     "neg": Function("-{}", lambda b, g, out, x: [b.apply("neg", g)], [[0]]),
     "and": Function("{} & {}"),
     "or": Function("{} | {}"),
@@ -86,10 +89,12 @@ FUNCTIONS = {
     "le": Function("{} <= {}", is_test=True),
     "gt": Function("{} > {}", is_test=True),
     "ge": Function("{} >= {}", is_test=True),
-    "exp": Function("jnp.exp({})", lambda b, g, out, x: [b.mul(g, out)]),
-    "log": Function("jnp.log({})", lambda b, g, out, x: [b.apply("div", g, x)]),
-    "sqrt": Function("jnp.sqrt({})", lambda b, g, out, x: [b.mul(g, b.apply("div", 0.5, out))]),
-    "rsqrt": Function("lax.rsqrt({})", lambda b, g, out, x: [b.mul(g, b.mul(b.apply("div", out, x), -0.5))]),
+    "exp": Function("jnp.exp({})", lambda b, g, out, x: [b.mul(g, out)], is_partial=True),
+    "log": Function("jnp.log({})", lambda b, g, out, x: [b.apply("div", g, x)], is_partial=True),
+    "sqrt": Function("jnp.sqrt({})", lambda b, g, out, x: [b.mul(g, b.apply("div", 0.5, out))], is_partial=True),
+    "rsqrt": Function(
+        "lax.rsqrt({})", lambda b, g, out, x: [b.mul(g, b.mul(b.apply("div", out, x), -0.5))], is_partial=True
+    ),
     "tanh": Function("jnp.tanh({})", lambda b, g, out, x: [b.mul(g, b.apply("sub", 1, b.mul(out, out)))]),
     "sin": Function("jnp.sin({})", lambda b, g, out, x: [b.mul(g, b.apply("cos", x))]),
     "cos": Function("jnp.cos({})", lambda b, g, out, x: [b.apply("neg", b.mul(g, b.apply("sin", x)))]),

@@ -79,6 +79,10 @@ class Gather(Indexed):
                 )
         return b.add(self, table, *indices)
 
+    def widened(self, b: Builder, operands: Values) -> tuple[Op, Values]:
+        """An entry is read as it is, so the table need not be converted."""
+        return self, operands
+
     def gradient(self, b: Builder, node: Node, cotangents: Cotangents) -> Cotangents:
         return b.add(ScatterAdd(self.dims, node.inputs[0].shape), only(cotangents), *node.inputs[1:])
 

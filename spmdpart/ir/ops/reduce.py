@@ -55,8 +55,8 @@ class Reduce(Op):
         if self.kind == "sum":
             return [b.broadcast(g, x.shape)]
         wins = b.apply("eq", x, b.reshape(node.outputs[0], kept.shape))
-        ties = b.cast(b.sum(b.cast(wins, F32), self.axes, keepdims=True), x.dtype)
-        return [b.where(wins, b.apply("div", g, ties), 0)]
+        ties = b.sum(b.cast(wins, F32), self.axes, keepdims=True)
+        return [b.where(wins, b.cast(b.apply("div", b.cast(g, F32), ties), x.dtype), 0)]
 
     def code(self, node: Node, args: Sequence[str]) -> str:
         function = {"max": "any", "min": "all"}[self.kind] if node.inputs[0].dtype is BOOL else self.kind
@@ -78,15 +78,15 @@ class Cumsum(Op):
     def partition(self, b: Builder, tiles: Tiles) -> Values:
         """Each tile adds the totals of the tiles before it, which are collected in log(devices) doubling steps."""
         x, group = tiles.masked(0, 0, [self.axis]), tiles.group(self.axis)
-        result = b.one(self, x)
         if not group:
-            return [result]
-        total = b.sum(x, [self.axis], keepdims=True)
+            return b.add(self, x)
+        wide = b.cast(x, x.dtype.wide)
+        result, total = b.one(self, wide), b.sum(wide, [self.axis], keepdims=True)
         before = b.zeros_like(total)
         for step in range((group.size - 1).bit_length()):
             arrived = b.one(Rotate(group, -(2**step) if self.reverse else 2**step, wrap=False), total)
             total, before = b.apply("add", total, arrived), b.apply("add", before, arrived)
-        return [b.apply("add", result, before)]
+        return [b.cast(b.apply("add", result, before), x.dtype)]
 
     def gradient(self, b: Builder, node: Node, cotangents: Cotangents) -> Cotangents:
         return b.add(Cumsum(self.axis, not self.reverse), only(cotangents))

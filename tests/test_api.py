@@ -91,6 +91,28 @@ def test_one_array_can_be_an_input_and_two_states():
         assert_close(model(**arguments), {"a": [2] * 4, "b": [3] * 4})
 
 
+@pytest.mark.parametrize("size", [4, 5])
+def test_state_that_a_call_took_over_is_refused_by_name(size):
+    model = spmdpart.compile(f"mesh d = 2\ninput x: f32[{size}] on [d]\nstate c: f32[{size}] on [d]\nc = c + x")
+    old, x = model.init(0)["c"], model.place({"x": np.ones(size)})["x"]
+    new = model(c=old, x=x)["c"]
+    for name, values in {"state c": {"c": old, "x": x}, "input x": {"c": new, "x": old}}.items():
+        for use in (model.place, lambda values: model(**values)):
+            with pytest.raises(spmdpart.Error, match=f"{name} has been deleted"):
+                use(values)
+    assert_close(model(c=new, x=jax.tree.map(lambda array: array, new)), {"c": [2] * size})
+
+
+def test_gradients_pass_through_padded_state_and_leave_it_alive():
+    model = spmdpart.compile("mesh d = 2\nparam w: f32[3] on [d]\nstate c: f32[3] on [d]\nc = c * w + w")
+    values = model.place({"w": np.full(3, 2), "c": np.ones(3)})
+
+    def total(w):
+        return model(w=w, c=model(w=w, c=values["c"])["c"])["c"].unpadded().sum()
+
+    assert_close({"w": jax.grad(total)(values["w"]), "c": values["c"]}, {"w": [9] * 3, "c": [1] * 3})
+
+
 def test_arrays_in_another_layout_or_on_other_devices_are_moved():
     model = spmdpart.compile(LAYER)
     values = sample(model)

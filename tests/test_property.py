@@ -7,7 +7,8 @@ import os
 
 import jax
 import numpy as np
-from drawing.steps import draw_program
+from drawing.reference import JAX
+from drawing.steps import draw_program, state
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from support import QUICK, assert_close, written_bytes, xla_bytes
@@ -48,12 +49,37 @@ def check(program):
     return model, compiled
 
 
-@settings(
-    max_examples=int(os.environ.get("SPMDPART_PROGRAMS", 80)),
-    derandomize=True,
-    deadline=None,
-    suppress_health_check=list(HealthCheck),
-)
+def examples(share):
+    count = int(share * int(os.environ.get("SPMDPART_PROGRAMS", 80)))
+    return settings(max_examples=count, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+
+
+@examples(1)
 @given(st.builds(draw_program, st.integers(0, 2**32), st.integers(1, 8), st.sampled_from([False, False, True])))
 def test_drawn_programs_match_the_reference(program):
     check(program)
+
+
+@examples(0.1)
+@given(st.integers(0, 2**32), st.integers(1, 4), st.sampled_from(["scan", "unrolled", "checkpoint"]))
+def test_gradients_pass_through_state_under_jaxs_transformations(seed, length, form):
+    program = draw_program(seed, length, with_gradients=True, last_step=state)
+    program.gradients.clear()
+    model, kept = spmdpart.compile(program.text), [n for n, x in program.inputs.items() if x.kind == "state"]
+    floats = {name: x for name, x in program.values.items() if x.dtype.kind == "f"}
+    others = {name: x for name, x in program.values.items() if name not in floats}
+
+    def gradients(call):
+        def total(floats):
+            def step(carried, _):
+                results = call(others | floats | carried)
+                return {name: results[name] for name in kept}, results["loss"]
+
+            step, carried = jax.checkpoint(step) if form == "checkpoint" else step, {n: floats[n] for n in kept}
+            carried, losses = jax.lax.scan(step, carried, None, 3, unroll=form == "unrolled")
+            return losses.sum() + sum(x.sum() for x in carried.values())
+
+        return jax.jit(jax.grad(total), compiler_options=QUICK)(floats)
+
+    wanted = gradients(lambda values: program.results(values, JAX))
+    assert_close(gradients(lambda values: model(**values)), wanted, 0.2 if program.is_narrow else 1e-3)

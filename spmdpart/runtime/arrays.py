@@ -49,11 +49,8 @@ class Padded:
         return (array[np.array(self.rows)] if self.rows else array)[tuple(map(slice, self.shape))]
 
 
-class UncheckedIntegers(Error, ValueError):
-    """Traced integers that their port might not hold.
-
-    As a `ValueError`, it sends a call on concrete arrays back from `jax.jit` to `place`, which can see their values.
-    """
+class UncheckedIntegers(Error):
+    """Traced integers that their port might not hold."""
 
 
 def dtype_of(port: Port) -> np.dtype[Any]:

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from numpy.typing import NDArray
 
@@ -51,7 +52,7 @@ def compare(model: Model, values: Mapping[str, Any], tolerance: float | None = N
     graph, arrays = model.stages.elaborated, {name: np.array(value) for name, value in values.items()}
     if tolerance is None:
         tolerance = max((TOLERANCE.get(v.dtype, 0) for node, _ in walk(graph.nodes) for v in node.outputs), default=0)
-    got, wanted = _run(model, arrays), _run(Model(Stages(_alone(graph))), arrays)
+    got, wanted = _run(model, arrays), _run(Model(Stages(_alone(graph)), _first_device(model)), arrays)
     result = Comparison({name: gap(got[name], wanted[name]) for name in model.outputs}, tolerance)
     differing = [model.outputs[name] for name, size in result.gaps.items() if size > tolerance]
     if not differing:
@@ -79,11 +80,18 @@ def _alone(graph: Graph) -> Graph:
     return replace(graph, mesh=graph.mesh._replace(shape=(1,) * len(graph.mesh.axes)))
 
 
-def _watching_alone(graph: Graph, names: Mapping[Value, str]) -> Model:
+def _first_device(model: Model) -> jax.sharding.Mesh:
+    """The reference runs on the mesh's own platform, which is the CPU if a machine has too few accelerators."""
+    mesh = model.mesh
+    first = np.array(mesh.devices.flat[0]).reshape((1,) * mesh.devices.ndim)
+    return jax.sharding.Mesh(first, mesh.axis_names, mesh.axis_types)
+
+
+def _watching_alone(model: Model, graph: Graph, names: Mapping[Value, str]) -> Model:
     """The graph is planned as it is, since no output need depend on a value that is watched."""
     stages = Stages(_alone(graph))
     stages.plan = propagate(_alone(graph))
-    return watching(Model(stages), names)
+    return watching(Model(stages, _first_device(model)), names)
 
 
 class _Unpipelining(Rewriter):
@@ -110,9 +118,9 @@ def _diagnose(model: Model, arrays: Arrays, tolerance: float) -> tuple[Error | N
     found = probes(plan)
     names = {value: probe.name for value, probe in found.items()}
     watched = watching(model, names)
-    got, free = _run(watched, arrays), _run(_watching_alone(plan.graph, names), arrays)
+    got, free = _run(watched, arrays), _run(_watching_alone(model, plan.graph, names), arrays)
     following, renamed = with_given_choices(plan.graph, names, watched.stages.final)
-    wanted = _run(_watching_alone(following, renamed), {**got, **arrays})
+    wanted = _run(_watching_alone(model, following, renamed), {**got, **arrays})
 
     def first_difference(others: Arrays, values: Iterable[Value], verdict: str) -> Error | None:
         trips = {value: _first_trip(found[value], got, others, tolerance) for value in values}
@@ -160,4 +168,6 @@ def _worst_entry(got: NDArray[Any], wanted: NDArray[Any], other: str = "one devi
 
 def _run(model: Model, arrays: Arrays) -> Arrays:
     require_peak(model.mesh, model.stages)
-    return {name: np.asarray(output) for name, output in model(**{name: arrays[name] for name in model.inputs}).items()}
+    with jax.default_matmul_precision("highest"):  # an accelerator's default rounds f32 operands to 11 bits or fewer
+        outputs = model(**{name: arrays[name] for name in model.inputs})
+    return {name: np.asarray(output) for name, output in outputs.items()}

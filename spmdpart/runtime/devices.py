@@ -2,14 +2,21 @@
 
 import math
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from itertools import groupby
+from typing import Any
 
 import jax
+import numpy as np
+from jax.experimental import mesh_utils
+from jax.experimental.compilation_cache import compilation_cache
+from numpy.typing import NDArray
 
 from spmdpart.ir.graph import Port
 from spmdpart.ir.layout import Mesh
 from spmdpart.ir.source import Error
+from spmdpart.ir.types import Shape
 from spmdpart.passes.stages import Stages
 from spmdpart.views.units import format_bytes
 
@@ -19,6 +26,8 @@ LEAST_FAKE_DEVICES = 8
 MOST_FAKE_DEVICES = 256
 # By how much a prediction of memory may be too high. A step that might fit is never refused.
 PREDICTION_ERROR = 0.2
+# The first JAX whose CPU programs keep their collectives in order when they are loaded from the compilation cache.
+ORDERLY_CACHE = (0, 12, 2)
 
 
 def request_fake_devices(count: int) -> None:
@@ -43,10 +52,7 @@ def device_mesh(mesh: Mesh) -> jax.sharding.Mesh:
     request_fake_devices(mesh.devices)
     devices = jax.devices()
     if len(devices) != mesh.devices and jax.process_count() > 1:
-        raise Error(
-            f"the mesh ({mesh}) must cover the {len(devices)} devices of the {jax.process_count()} processes exactly",
-            help=f"choose a --mesh of {len(devices)} devices",
-        )
+        raise _uncovered(mesh, devices)
     if len(devices) < mesh.devices:
         with suppress(RuntimeError):  # JAX_PLATFORMS may rule the CPU out
             devices = max(devices, jax.devices("cpu"), key=len)
@@ -57,7 +63,49 @@ def device_mesh(mesh: Mesh) -> jax.sharding.Mesh:
             fix = f'use a smaller mesh, or first call jax.config.update("jax_num_cpu_devices", {mesh.devices})'
         raise Error(f"the mesh {mesh} needs {mesh.devices} devices, but JAX has {len(devices)}", help=fix)
     auto = (jax.sharding.AxisType.Auto,) * len(mesh.axes)
-    return jax.make_mesh(mesh.shape, mesh.axes, auto, devices=devices[: mesh.devices])
+    return jax.sharding.Mesh(arranged(mesh.shape, devices), mesh.axes, auto)
+
+
+def _uncovered(mesh: Mesh, devices: Sequence[Any]) -> Error:
+    count, processes = len(devices), jax.process_count()
+    message = f"the mesh ({mesh}) must cover the {count} devices of the {processes} processes exactly"
+    if devices[0].platform == "gpu" and count == processes < mesh.devices:
+        note = "under Slurm or MPI, JAX gives each process one GPU, however many its node has"
+        help = "start a process for each GPU, as with srun --ntasks-per-node=8; or set JAX_LOCAL_DEVICE_IDS=0,1,..."
+        return Error(message, notes=[note], help=help)
+    return Error(message, help=f"choose a --mesh of {count} devices")
+
+
+def arranged(shape: Shape, devices: Sequence[Any]) -> NDArray[Any]:
+    """The first of `devices` in that shape, with its last axes on the fastest links, as the cost model has them.
+
+    A slice is a TPU's torus, or the GPUs that NVLink joins. Behind a switch only the order of the slices matters.
+    """
+    devices = sorted(devices, key=lambda device: (getattr(device, "slice_index", 0), device.process_index, device.id))
+    is_torus = devices[0].platform == "tpu" and 1 < math.prod(shape) == len(devices)
+    if not is_torus:
+        return np.array(devices[: math.prod(shape)]).reshape(shape)
+    slices = [list(members) for _, members in groupby(devices, lambda device: getattr(device, "slice_index", 0))]
+    within, left = list[int](), len(slices[0])
+    for size in reversed(shape):
+        within.insert(0, math.gcd(size, left))
+        left //= within[0]
+    if len(slices) == 1:
+        return mesh_utils.create_device_mesh(within, devices, allow_split_physical_axes=True)
+    across = [size // part for size, part in zip(shape, within)]
+    return mesh_utils.create_hybrid_device_mesh(within, across, devices, allow_split_physical_axes=True)
+
+
+def keep_collectives_in_order(mesh: jax.sharding.Mesh) -> None:
+    """Turn JAX's compilation cache off for the process, if this mesh's programs could deadlock with it.
+
+    XLA runs a CPU program's collectives one after another. When it loads a program from the cache, it forgets that
+    order between a loop and the code around it, so devices can wait for each other in different collectives.
+    """
+    is_on = jax.config.jax_enable_compilation_cache  # type: ignore[attr-defined]
+    if is_on and mesh.size > 1 and mesh.devices.flat[0].platform == "cpu" and jax.__version_info__ < ORDERLY_CACHE:
+        jax.config.update("jax_enable_compilation_cache", False)
+        compilation_cache.reset_cache()  # JAX reads the setting only once
 
 
 def describe(mesh: jax.sharding.Mesh) -> str:

@@ -4,6 +4,7 @@ import hashlib
 import linecache
 from collections.abc import Callable, Mapping
 from functools import cache, cached_property
+from operator import methodcaller
 from typing import Any
 
 import jax
@@ -15,7 +16,7 @@ from spmdpart.ir.source import Error, suggestion
 from spmdpart.passes.derive import cotangent_name, gradient_name, initialization, pullback
 from spmdpart.passes.stages import Stages
 from spmdpart.runtime import arrays
-from spmdpart.runtime.devices import require_memory, require_peak
+from spmdpart.runtime.devices import keep_collectives_in_order, require_memory, require_peak
 
 Arrays = dict[str, Any]
 
@@ -33,6 +34,7 @@ class Executable:
     """`program` is the `shard_map`, from one dict of padded arrays to another, and `inputs` describes the first."""
 
     def __init__(self, stages: Stages, mesh: jax.sharding.Mesh) -> None:
+        keep_collectives_in_order(mesh)
         self.stages, self.mesh, module = stages, mesh, load_source(stages.source)
         self.ports = {port.name: port for port in stages.final.inputs}
         self.state = [name for name, port in self.ports.items() if port.kind == "state"]
@@ -44,7 +46,7 @@ class Executable:
             }
             for ports in (module["INPUTS"], module["OUTPUTS"])
         )
-        self._pullback = cache(self._compile_pullback)
+        self._pullback, self._converts_integers = cache(self._compile_pullback), False
 
     def lower(self) -> jax.stages.Lowered:
         shardings = _shardings(self.inputs), _shardings(self.outputs)
@@ -64,6 +66,7 @@ class Executable:
 
     def place(self, values: Mapping[str, Any]) -> Arrays:
         self._reject_unknown(values)
+        self._reject_deleted(values)
         inputs, values = self.inputs, self._with_own_state(values)
         return {
             n: arrays.place(self.ports[n], value, inputs[n].shape, inputs[n].sharding) for n, value in values.items()
@@ -72,17 +75,21 @@ class Executable:
     def _with_own_state(self, values: Mapping[str, Any]) -> Arrays:
         """State is donated, so it gets a copy of an array that is also another argument. XLA would fail, or hang."""
         values = dict(values)
-        if self.state and len(set(map(id, values.values()))) < len(values):
-            for name in self.state:
-                if name in values and sum(other is values[name] for other in values.values()) > 1:
+        if self.state and len(set(ids := list(map(id, _stored(values))))) < len(ids):
+            for name, own in zip(list(values), ids):
+                if name in self.state and ids.count(own) > 1:
                     values[name] = jax.tree.map(lambda x: x.copy() if isinstance(x, jax.Array) else x, values[name])
         return values
 
     def call(self, values: Arrays) -> Arrays:
         """Arrays that are already in place go straight to `jax.jit`, whose trace checks them once."""
-        if all(map(_is_on_devices, map(type, values.values()))):
+        stored = _stored(values)
+        is_ready = all(map(_is_on_devices, set(map(type, stored)))) and not any(map(methodcaller("is_deleted"), stored))
+        if is_ready and not self._converts_integers:
             try:
                 return self._run(values)
+            except arrays.UncheckedIntegers:  # only `place` sees their values, and a trace that fails is not cached
+                self._converts_integers = True
             except ValueError:  # some array is committed to another layout
                 pass
         elif any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(values)):
@@ -107,6 +114,7 @@ class Executable:
 
     def _call_in_trace(self, values: Arrays) -> Arrays:
         """Uneven outputs lose their padding, so that the caller's code can use them. Padded state stays padded."""
+        self._reject_deleted(values)
         outputs = self._wrapped(self._differentiable(self._padded(values)))
         return {
             name: x.unpadded()
@@ -144,6 +152,18 @@ class Executable:
                 fix = suggestion(str(name), self.ports) or f"it takes {', '.join(self.ports) or 'nothing'}"
                 raise Error(f"the program has no input, param or state called {name}", help=fix)
 
+    def _reject_deleted(self, values: Mapping[str, Any]) -> None:
+        """Given such an array on several devices, XLA ends the process."""
+        for name, array in zip(values, _stored(values)):
+            if _is_on_devices(type(array)) and array.is_deleted():
+                self._reject_unknown(values)
+                raise Error(
+                    f"the array given for the {self.ports[name].kind} {name} has been deleted",
+                    self.ports[name].span,
+                    notes=["a call takes over the arrays of its state, and returns the new state"],
+                    help="pass on what the last call returned, or copy the state before a call to use it twice",
+                )
+
     @cached_property
     def _differentiable(self) -> Callable[[Arrays], Arrays]:
         """JAX cannot differentiate loops of run-time length, so the backward pass is a program of ours.
@@ -153,11 +173,7 @@ class Executable:
 
         def forward(primals: Arrays) -> tuple[Arrays, tuple[Arrays, frozenset[str]]]:
             values = {name: primal.value for name, primal in primals.items()}
-            names = (
-                n
-                for n, p in primals.items()
-                if p.perturbed and self.ports[n].type.dtype.is_float and n not in self.state
-            )
+            names = (n for n, p in primals.items() if p.perturbed and self.ports[n].type.dtype.is_float)
             return differentiable(values), (values, _Names(names))
 
         def backward(saved: tuple[Arrays, frozenset[str]], cotangents: Arrays) -> tuple[Arrays]:
@@ -184,9 +200,15 @@ class _Names(frozenset[str]):
     """Names that pass among a `custom_vjp`'s residuals as static data."""
 
 
-@cache
 def _is_on_devices(kind: type) -> bool:
-    return kind is arrays.Padded or (issubclass(kind, jax.Array) and not issubclass(kind, jax.core.Tracer))
+    return issubclass(kind, jax.Array) and not issubclass(kind, jax.core.Tracer)
+
+
+def _stored(values: Mapping[str, Any]) -> list[Any]:
+    stored = list(values.values())
+    if arrays.Padded not in map(type, stored):  # most calls, which this keeps as quick as a bare `jax.jit`'s
+        return stored
+    return [x.array if type(x) is arrays.Padded else x for x in stored]
 
 
 def _shardings(arrays: Arrays) -> Arrays:

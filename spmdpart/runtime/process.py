@@ -9,9 +9,14 @@ import jax
 
 # Parameters of glibc's mallopt.
 TRIM_THRESHOLD, TOP_PAD, MMAP_MAX = -1, -2, -4
+# By itself JAX takes three quarters of a GPU's memory. CUDA's context and NCCL's buffers need some of the rest.
+GPU_MEMORY_SHARE = 0.95
 
 
 def tune_process() -> None:
+    """It must precede JAX's first use of a device."""
+    if "XLA_CLIENT_MEM_FRACTION" not in os.environ:  # JAX refuses both names at once
+        os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", str(GPU_MEMORY_SHARE))
     _cache_compilations()
     keep_freed_memory()
 

@@ -7,7 +7,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import ml_dtypes  # noqa: F401  (it teaches NumPy the dtype bfloat16)
 import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
@@ -27,6 +26,8 @@ class StoredTensor(NamedTuple):
     dtype: str
 
     def read(self, *box: slice) -> NDArray[Any]:
+        import ml_dtypes  # noqa: F401  (it teaches NumPy bfloat16, but is too slow to import for a report)
+
         with _opened(self.file) as file:  # a file that stayed mapped would count towards our memory
             part: NDArray[Any] = file.get_slice(self.name)[box] if box else file.get_tensor(self.name)
         return part

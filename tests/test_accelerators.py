@@ -165,6 +165,9 @@ def test_fused_attention_and_its_gradient_match_a_loop_over_queries(sizes, first
     limits = np.array(first, np.int32), np.array(stop, np.int32)
     wanted = attention_by_loop(*(x.astype(float) for x in (q, k, v)), *limits, None, dout.astype(float), 0.1)
 
+    key = np.arange(S)[:, None, None]
+    is_hidden = ~((limits[0] <= key) & (key < limits[1])).any(-1).T[..., None, None]
+    k, v = (np.where(is_hidden, np.nan, x).astype(BF16) for x in (k, v))
     q, dout = q.reshape(B, T, -1, D), dout.reshape(B, T, -1, V)
     in_stack = Entry(np.stack([k * np.nan, k]).astype(BF16), 1)
     out, lse = hopper_attention.fused_attention(q, in_stack, v, *limits, 0.1)

@@ -15,6 +15,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from spmdpart.kernels.attention import finite
 from spmdpart.kernels.devices import multiprocessors
 from spmdpart.kernels.hopper_matmul import PANEL, flat_stack, swizzled
 from spmdpart.kernels.stacks import Entry
@@ -42,12 +43,26 @@ def from_rows(rows: jax.Array, shape: Sequence[int]) -> jax.Array:
 
 
 def row_limits(q_shape: Sequence[int], k_shape: Sequence[int], first: jax.Array, stop: jax.Array) -> list[jax.Array]:
-    """`first` and `stop` for each row, `i32[B, R]`, and the same in panels of keys for each panel of rows."""
+    """`first` and `stop` for each row, `i32[B, R]`, and the same for each panel of rows."""
     shape, keys = (*q_shape[:2], q_shape[2] // k_shape[2]), k_shape[1]
     first, stop = (to_rows(jnp.broadcast_to(jnp.clip(x, 0, keys)[..., None], shape), 1)[:, 0] for x in (first, stop))
     lowest = jnp.where(first < stop, first, keys).reshape(shape[0], -1, PANEL).min(-1)
     highest = jnp.where(first < stop, stop, 0).reshape(shape[0], -1, PANEL).max(-1)
-    return [first, stop, lowest // PANEL, (highest + PANEL - 1) // PANEL]
+    return [first, stop, lowest, highest]
+
+
+def in_panels(first: jax.Array, stop: jax.Array) -> tuple[jax.Array, jax.Array]:
+    return first // PANEL, (stop + PANEL - 1) // PANEL
+
+
+def clear_unseen(values: Any, number: Any, first: Any, stop: Any) -> None:
+    """Put zeros in the panel's values outside `first` to `stop`, since a weight of zero would not hide NaN."""
+
+    @pl.when((number * PANEL < first) | (stop < (number + 1) * PANEL))
+    def _() -> None:
+        key = number * PANEL + lax.broadcasted_iota(jnp.int32, values.shape, 0)
+        values[...] = jnp.where((first <= key) & (key < stop), values[...], 0)
+        plgpu.commit_smem()
 
 
 def panel_at(number: Any) -> Any:
@@ -134,13 +149,14 @@ def sweep_kernel(body: Callable[..., None], grid: tuple[int, int, int], results:
 
 def attend_panel(scale: float, splits: int, *refs: Any) -> None:
     """The result and logsumexp of one panel of rows, over one split of its keys."""
-    q, k, v, offsets, firsts, stops, lowest, highest, out, lse = refs
+    q, k, v, offsets, firsts, stops, first_keys, key_stops, lowest, highest, out, lse = refs
     batch, head, job = map(lax.axis_index, SWEEP_GRID)
     panel, split, width = lax.div(job, splits), lax.rem(job, splits), v.shape[-1]
 
     def attend(queries: Any, first: Any, stop: Any) -> None:
         def add_keys(number: Any, keys: Any, values: Any, carry: Any) -> Any:
             peak, mass, mixed = carry
+            clear_unseen(values, number, first_keys[batch, panel], key_stops[batch, panel])
             scores = jnp.where(is_seen(first, stop, number, 0), panel_scores(queries, keys) * scale, -jnp.inf)
             new_peak = jnp.maximum(peak, scores.max(1))
             shares, decay = jnp.exp(scores - spread(new_peak, 0)), jnp.exp(peak - new_peak)
@@ -162,7 +178,8 @@ def fused_attention(
     q: jax.Array, k: jax.Array | Entry, v: jax.Array | Entry, first: jax.Array, stop: jax.Array, scale: float
 ) -> tuple[jax.Array, jax.Array]:
     """`attention` without a mask. If the rows are too few to fill the GPU, as in decoding, the keys are split too."""
-    rows, (first, stop, lowest, highest) = to_rows(q, k.shape[2]), row_limits(q.shape, k.shape, first, stop)
+    rows, limits = to_rows(q, k.shape[2]), row_limits(q.shape, k.shape, first, stop)
+    lowest, highest = in_panels(*limits[2:])
     (batch, heads, count, _), panels = rows.shape, lowest.shape[1]
     idle = SWEEPS_AT_ONCE * multiprocessors() // (batch * heads * panels)
     splits = max(min(idle, k.shape[1] // (MIN_SPLIT_PANELS * PANEL)), 1)
@@ -172,7 +189,7 @@ def fused_attention(
     results = ((*shape, v.shape[-1]), q.dtype), (shape, jnp.float32)
     kernel = sweep_kernel(partial(attend_panel, scale, splits), (batch, heads, panels * splits), results)
     spans = (lax.collapse(x, 1) for x in (cuts[..., :-1], cuts[..., 1:]))
-    parts, part_lses = kernel(rows, keys, values, jnp.stack([key_offset, value_offset]), first, stop, *spans)
+    parts, part_lses = kernel(rows, keys, values, jnp.stack([key_offset, value_offset]), *limits, *spans)
     if splits == 1:
         return from_rows(parts[0], q.shape), from_rows(part_lses[0], q.shape)
     lse = jax.nn.logsumexp(part_lses, 0)
@@ -221,7 +238,8 @@ def fused_attention_grad(
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """`attention_grad` without a mask. One kernel sums over keys and another over rows, so neither needs atomics."""
     (batch, keys, heads, _), active = k.shape, lse != -jnp.inf
-    first, stop, lowest, highest = row_limits(q.shape, k.shape, first, stop)
+    first, stop, *of_panels = row_limits(q.shape, k.shape, first, stop)
+    (lowest, highest), k, v = in_panels(*of_panels), finite(k), finite(v)  # `lse` or `delta` shows what a query saw
     rows, douts = (to_rows(jnp.where(active[..., None], x, 0), heads) for x in (q, dout))
     lse, delta = to_rows(jnp.where(active, lse, jnp.inf), heads), to_rows(jnp.where(active, delta, 0), heads)
 

@@ -89,6 +89,13 @@ def test_format_1_knows_its_data_however_that_is_read_today(name, file, monkeypa
     assert resume(name) == 2 and "the examples differ" in capsys.readouterr().err
 
 
+def test_format_1_knows_its_data_whatever_the_batches_in_a_step(monkeypatch, capsys):
+    other_examples(monkeypatch)
+    assert resume("mixtral", "--accumulate", 3) == 2
+    error = capsys.readouterr().err
+    assert "--accumulate was 1" in error and "the examples differ" not in error
+
+
 def test_a_hub_checkpoints_run_goes_on_through_one_upgrade_after_another(monkeypatch, capsys):
     assert resume("mixtral", "--stop-after", 4) == 0
     other_examples(monkeypatch)

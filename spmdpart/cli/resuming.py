@@ -41,7 +41,7 @@ def resume(training: Run, record: Record, model: Model, args: Namespace) -> list
         fix = f"start a new run from its weights, with --weights {args.out}"
         raise Error(f"the run has the state of {old['optimizer']}, which {new['optimizer']} cannot use", help=fix)
     if record.checksums is None:
-        old = completed(old, new, lambda: _text(model, args), training.trainer.model.inputs)
+        old = completed(old, new, lambda: _text(model, args), model.stages.elaborated)
     changes, notes = compare(old, new)
     if changes and not args.allow_changes:
         fix = "repeat its command with --resume, or add --allow-changes if you mean them"

@@ -5,7 +5,7 @@ Nothing here may follow later changes to the bundled programs or to how text is 
 
 import hashlib
 import re
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from spmdpart.hub.tokenizer import read_tokenizer
-from spmdpart.ir.graph import Port
+from spmdpart.ir.graph import Graph
 from spmdpart.text import read_text
 from spmdpart.training.record import Described
 
@@ -40,18 +40,19 @@ class TextData(NamedTuple):
     ends: Collection[int] = ()
 
 
-def completed(old: Described, new: Described, text: Callable[[], TextData], inputs: Mapping[str, Port]) -> Described:
+def completed(old: Described, new: Described, text: Callable[[], TextData], graph: Graph) -> Described:
     """The settings `old` with the keys that format 2 has added."""
-    is_read_anew = new["files"] and old["data"] != new["data"] and old["data"] == _data_digest(text(), inputs)
+    is_read_anew = new["files"] and old["data"] != new["data"] and old["data"] == _data_digest(text(), graph)
     files = new["files"] if is_read_anew else None
     return old | {"bundled": BUNDLED.get(old["program"]), "files": files, "config": new["config"]}
 
 
-def _data_digest(text: TextData, inputs: Mapping[str, Port]) -> str:
+def _data_digest(text: TextData, graph: Graph) -> str:
+    lengths = {port.name: port.type.shape[-1] for port in graph.inputs if port.kind == "input" and port.type.rank}
     tokenizer = read_tokenizer(text.tokenizer) if text.tokenizer else None
     vocabulary = tokenizer.get_vocab() if tokenizer else {"</s>": 256}
     ends = sorted(text.ends) or [vocabulary[token] for token in END_TOKENS if token in vocabulary]
-    end, length = ends[0] if ends else max(vocabulary.values()) + 1, inputs["labels"].type.shape[1]
+    end, length = ends[0] if ends else max(vocabulary.values()) + 1, lengths["labels"]
 
     def encoded(part: str) -> NDArray[np.int32]:
         ids = tokenizer.encode(part, add_special_tokens=False).ids if tokenizer else memoryview(part.encode())
@@ -64,10 +65,10 @@ def _data_digest(text: TextData, inputs: Mapping[str, Port]) -> str:
         ids[mask] = np.concatenate(rows)
         return [ids, mask]
 
-    if "source" in inputs:
+    if "source" in lengths:
         source, target = text.columns or (1, 2)
         labels, mask = padded(target, length)
-        arrays = [labels, mask, *padded(source, inputs["source"].type.shape[1]), np.insert(labels[:, :-1], 0, end, 1)]
+        arrays = [labels, mask, *padded(source, lengths["source"]), np.insert(labels[:, :-1], 0, end, 1)]
     else:
         parts = ("\n".join(_column(p, text.columns[0])) if text.columns else read_text(p).strip() for p in text.paths)
         stream = np.concatenate([encoded(""), *map(encoded, filter(None, parts))])

@@ -63,7 +63,7 @@ def test_chunks_can_be_padded_anywhere_and_fill_the_cache_to_its_end(tmp_path_fa
 
 
 @pytest.mark.parametrize("mesh", [{}, {"model": 8}], ids=str)
-def test_a_request_that_is_not_finite_is_an_error(tmp_path, tmp_path_factory, mesh):
+def test_a_request_that_is_not_finite_is_an_error_and_spoils_no_other(tmp_path, tmp_path_factory, mesh):
     file = edited(saved("mixtral", tmp_path_factory), tmp_path) / "model.safetensors"
     weights = {name: x.copy() for name, x in load_file(file).items()}
     wanted = [reference_tokens(reference("mixtral"), prompt, 3) for prompt in PROMPTS]
@@ -73,6 +73,7 @@ def test_a_request_that_is_not_finite_is_an_error(tmp_path, tmp_path_factory, me
     generator = Generator(Checkpoint(tmp_path), 3, 30, 3, mesh=mesh)
     with pytest.raises(spmdpart.Error, match="the logits of prompt 2 are not finite"):
         continued(generator, [[1], [spoilt] * 30, [2]])
+    assert continued(generator, PROMPTS) == wanted
 
 
 def test_a_stream_does_not_go_on_from_the_cache_of_a_later_one(tmp_path_factory):

@@ -11,7 +11,7 @@ from support import assert_close, xla_traffic
 
 import spmdpart
 from spmdpart.model import Model
-from spmdpart.passes.accumulate import SHARES, accumulate
+from spmdpart.passes.accumulate import accumulate
 from spmdpart.training.optimizers import schedule
 from spmdpart.training.settings import Phase, Settings
 from spmdpart.training.trainer import Trainer
@@ -59,7 +59,7 @@ def test_microbatches_with_uneven_masks_give_the_gradient_of_one_large_batch(wid
         return (jnp.tanh(jnp.tanh(jnp.tanh(x[mask] @ w[0]) @ w[1]) @ w[2]) ** 2).sum(1).mean()
 
     model = accumulated(3, width_on=width_on)
-    results = model(x=x, mask=mask, **{"layer.w": w, SHARES: mask.sum(1) / mask.sum()})
+    results = model(x=x, mask=mask, **{"layer.w": w})
     value, gradient = jax.jit(jax.value_and_grad(loss))(w)
     assert_close(results, {"loss": value, "grad:layer.w": gradient, "count": 99})
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cache
 from typing import Any, NamedTuple
 
 import jax
@@ -14,12 +14,12 @@ from jax.sharding import NamedSharding, PartitionSpec
 from spmdpart.ir.graph import Graph, Port
 from spmdpart.ir.source import Error
 from spmdpart.model import Model
-from spmdpart.passes.accumulate import SHARES, accumulate
+from spmdpart.passes.accumulate import accumulate
 from spmdpart.passes.derive import gradient_name, with_gradients
 from spmdpart.passes.frozen import trained_params
+from spmdpart.passes.tokens import TOKENS, with_tokens
 from spmdpart.report import too_large
 from spmdpart.runtime.devices import require_peak
-from spmdpart.training.batches import label_count
 from spmdpart.training.examples import Arrays
 from spmdpart.training.optimizers import Moments, Optimizer
 from spmdpart.training.settings import Settings
@@ -34,9 +34,10 @@ class State(NamedTuple):
 
 
 class Result(NamedTuple):
-    """What a step reports. `stops` is whether any process asked to stop."""
+    """What a step reports. `tokens` is how many its loss counted, and `stops` is whether any process asked to stop."""
 
     outputs: Tensors
+    tokens: Any
     gradient_norm: Any
     learning_rate: Any
     stops: Any
@@ -56,6 +57,7 @@ class Trainer:
             raise Error(f"the gradient of {settings.loss} reaches no param", reported[settings.loss].span, help=fix)
         updates = [port for port in graph.outputs if port.kind == "state" or port.follows in trained]
         graph = replace(graph, outputs=(*reported.values(), *updates))
+        graph = with_tokens(graph, reported[settings.loss].value, settings.accumulate)
         graph = accumulate(graph, settings.accumulate) if settings.accumulate > 1 else graph
         stages = forward.stages.with_graph(graph)
         if stages.target.memory and stages.overflow:
@@ -66,6 +68,7 @@ class Trainer:
         ports = [port for port in self.model.inputs.values() if port.kind != "input"]
         self.abstract = State({port.name: abstract(self.model, port.name) for port in ports}, self.optimizer.abstract)
         whole = NamedSharding(self.model.mesh, PartitionSpec())
+        self._evaluator = cache(self._compile_evaluator)
         self.compiled = jax.jit(self._step, donate_argnums=0, out_shardings=(shardings(self.abstract), whole))
 
     def start(self, weights: Tensors) -> State:
@@ -75,12 +78,7 @@ class Trainer:
 
     def arguments(self, microbatches: Sequence[Arrays], done: int, stop: bool = False) -> tuple[Any, ...]:
         """What `compiled` takes after the state, for the step that follows `done` others."""
-        batch, mesh = microbatches[0], self.model.mesh
-        if self.settings.accumulate > 1:
-            # Weighting by labels makes a masked mean come out as it would for one large batch.
-            counts = np.array([label_count(microbatch, 1) for microbatch in microbatches], np.float32)
-            batch = {name: np.stack([microbatch[name] for microbatch in microbatches]) for name in batch}
-            batch[SHARES] = counts / max(counts.sum(), 1)
+        batch, mesh = _stacked(microbatches) if self.settings.accumulate > 1 else microbatches[0], self.model.mesh
         # The wish to stop rides along with the step, so that all processes agree on it without another round trip.
         everywhere = NamedSharding(mesh, PartitionSpec(mesh.axis_names or None))
         stops = jax.make_array_from_callback((mesh.size,), everywhere, lambda index: np.full(mesh.size, stop)[index])
@@ -95,25 +93,20 @@ class Trainer:
         params = {name: state.weights[name] for name in self.optimizer.ports}
         gradients = {name: output_like(gradient_name(name), name) for name in params}
         carried = {name: output_like(name, name) for name, port in self.model.outputs.items() if port.kind == "state"}
+        tokens = outputs.pop(TOKENS)
         params, moments = self.optimizer.update(params, gradients, state.moments, done)
         norm = optax.tree.norm(optax.tree.cast(gradients, jnp.float32))
-        result = Result(outputs, norm, self.optimizer.rate(done), stops.any())
+        result = Result(outputs, tokens, norm, self.optimizer.rate(done), stops.any())
         return State(state.weights | params | carried, moments), result
 
     def evaluate(self, weights: Tensors, batches: Iterable[Arrays]) -> dict[str, float]:
-        """The mean of each float scalar that the program outputs. Its state stays as it is."""
-        model, run = self._evaluator
-        totals: dict[str, float] = {}
-        labels = 0
-        for batch in batches:
-            count = label_count(batch, 1)
-            labels += count
-            for name, value in jax.device_get(run(weights | _placed(model, batch))).items():
-                totals[name] = totals.get(name, 0) + count * float(value)
-        return {name: total / max(labels, 1) for name, total in totals.items()}
+        """Each float scalar that the program outputs, as for one large batch. Its state stays as it is."""
+        batches = list(batches)
+        model, run = self._evaluator(len(batches))
+        outputs = jax.device_get(run(weights | _placed(model, _stacked(batches))))
+        return {name: float(value) for name, value in outputs.items()}
 
-    @cached_property
-    def _evaluator(self) -> tuple[Model, Any]:
+    def _compile_evaluator(self, count: int) -> tuple[Model, Any]:
         graph = self._evaluated.stages.elaborated
         inputs = tuple(
             port
@@ -122,7 +115,7 @@ class Trainer:
             for port in graph.inputs
         )
         outputs = tuple(p for p in _reported(graph, self.settings.loss) if p.type.dtype.is_float and not p.type.rank)
-        stages = self._evaluated.stages.with_graph(replace(graph, inputs=inputs, outputs=outputs))
+        stages = self._evaluated.stages.with_graph(accumulate(replace(graph, inputs=inputs, outputs=outputs), count))
         model = Model(stages, self.model.mesh)
         return model, jax.jit(lambda values: model(**values))
 
@@ -137,6 +130,10 @@ def _reported(graph: Graph, loss: str) -> list[Port]:
     if loss not in ports:
         ports[loss] = Port(loss, "output", graph.names[loss], graph.names[loss].type)
     return [replace(port, pin=((),) * port.type.rank) for port in ports.values()]
+
+
+def _stacked(batches: Sequence[Arrays]) -> Arrays:
+    return {name: np.stack([batch[name] for batch in batches]) for name in batches[0]}
 
 
 def _placed(model: Model, batch: Arrays) -> Tensors:

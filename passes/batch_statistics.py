@@ -1,0 +1,254 @@
+"""How each value of a program depends on its batch: by rows, through sums over the rows, or not at all.
+
+    losses = f(x, w)                            rows
+    total, count = sum(losses), sum(mask)       reductions over the batch, of which only `total` is costly
+    loss = total / maximum(count, 1)            a statistic
+
+The factor rules say where the batch dimension goes. An op that mixes rows loses track of it, and its result is then
+rows with no known dimension.
+"""
+
+import math
+from collections.abc import Collection, Iterable, Sequence
+from functools import reduce
+from itertools import accumulate, combinations
+from operator import mul
+from typing import Literal, NamedTuple
+
+from spmdpart.ir.graph import Graph, Node, Port, Value
+from spmdpart.ir.ops.constants import Constant
+from spmdpart.ir.ops.control import Grad, Scan
+from spmdpart.ir.ops.einsum import Einsum
+from spmdpart.ir.ops.elementwise import Cast, Elementwise, Random
+from spmdpart.ir.ops.indexing import ScatterAdd
+from spmdpart.ir.ops.reduce import Reduce
+from spmdpart.ir.ops.shape import Broadcast, Reshape
+from spmdpart.ir.order import leading_to
+from spmdpart.ir.types import BOOL, Shape
+
+Combiner = Literal["sum", "mean", "max", "min"]
+# The degree of each function's result, for an operand of degree 1. That of any other, such as `log`, is 0.
+_POWERS = {"sqrt": 0.5, "rsqrt": -0.5} | dict.fromkeys(["add", "sub", "neg", "abs", "where", "maximum", "minimum"], 1)
+
+
+class Dependence(NamedTuple):
+    """A value with `reductions` is a statistic. `borrowed` are the reductions that rows on its way have read."""
+
+    has_rows: bool = False
+    dim: int | None = None
+    reductions: frozenset[Value] = frozenset()
+    borrowed: frozenset[Value] = frozenset()
+    reads_weights: bool = False
+    is_costly: bool = False  # it has a gradient, or takes a loop or a matmul with a weight
+    degree: float = 0  # it grows as this power of the batch's size: 1 for a sum, and 0 for a mean
+
+    def __or__(self, other: "Dependence") -> "Dependence":
+        dims = {side.dim for side in (self, other) if side.has_rows}
+        reductions, borrowed = self.reductions | other.reductions, self.borrowed | other.borrowed
+        return Dependence(
+            bool(dims),
+            min(dims) if len(dims) == 1 else None,  # type: ignore[type-var]
+            frozenset() if dims else reductions,
+            borrowed | reductions if dims else borrowed,
+            self.reads_weights or other.reads_weights,
+            self.is_costly or other.is_costly,
+            max(self.degree, other.degree),
+        )
+
+
+def batched_inputs(ports: Iterable[Port]) -> list[Port]:
+    """The batch is the first input's leading dimension. Inputs that start with another size have none."""
+    inputs = [port for port in ports if port.kind == "input"]
+    size = next((port.type.shape[0] for port in inputs if port.type.rank and port.type.size), None)
+    return [port for port in inputs if port.type.shape[:1] == (size,)]
+
+
+class BatchStatistics:
+    """`combiners` says how the reductions of several batches give that of one large batch.
+
+    `means` are the statistics that divide by a constant count of the batch's entries, which a large batch has more of.
+    `sequential` names the state that is made of rows, and the counters that it follows.
+    """
+
+    def __init__(self, graph: Graph, trained: Collection[str] = ()) -> None:
+        self.of: dict[Value, Dependence] = {}
+        self.combiners: dict[Value, Combiner] = {}
+        self.means: set[Value] = set()
+        self.sequential: set[str] = set()
+        self._producers = graph.producers
+        self._shapes: set[Shape] = set()
+        self._counts: set[int] = set()
+        batched = batched_inputs(graph.inputs)
+        self.size = batched[0].type.shape[0] if batched else 1
+        while True:
+            for port in graph.inputs:
+                passes_on = port.name in self.sequential
+                weight = Dependence(passes_on, reads_weights=True, is_costly=passes_on or port.name in trained)
+                self.of[port.value] = Dependence() if port.kind == "input" else weight
+            for port in batched:
+                self._define(port.value, Dependence(True, 0))
+            self._visit(graph.nodes)
+            if (sequential := self._sequential(graph)) <= self.sequential:
+                break
+            self.sequential |= sequential
+
+    def depth(self, reduction: Value) -> float:
+        """How many passes over the batches must come before the one that makes it. Costly work comes last."""
+        found = self.of[reduction]
+        return math.inf if found.is_costly else max((1 + self.depth(other) for other in found.borrowed), default=0)
+
+    def _sequential(self, graph: Graph) -> set[str]:
+        ends = {port.name: port.value for port in graph.outputs if port.kind == "state"}
+        rows = {name: end for name, end in ends.items() if self.of[end].has_rows}
+        read = {value for node in leading_to(rows.values(), graph.nodes) for value in node.uses}
+        followed = [port.name for port in graph.inputs if port.name in ends and port.value in read]
+        return {*rows, *(name for name in followed if not self.of[ends[name]].reductions)}
+
+    def _define(self, value: Value, found: Dependence) -> None:
+        self.of[value] = found
+        if found.dim is not None and value.shape not in self._shapes:
+            self._shapes.add(value.shape)
+            others = value.shape[: found.dim] + value.shape[found.dim + 1 :]
+            subsets = (sizes for count in range(len(others) + 1) for sizes in combinations(others, count))
+            self._counts.update(value.shape[found.dim] * math.prod(sizes) for sizes in subsets)
+
+    def _visit(self, nodes: Sequence[Node]) -> None:
+        for node in nodes:
+            if isinstance(node.op, Scan):
+                self._visit_loop(node, node.op)
+                continue
+            operands = [self._as_operand(node, value) for value in node.inputs]
+            joined = reduce(Dependence.__or__, operands, Dependence())
+            is_costly = joined.is_costly or (joined.reads_weights and node.op.flops(node.types) > 0)
+            joined = joined._replace(is_costly=is_costly, degree=self._degree(node))
+            for number, value in enumerate(node.outputs):
+                self.combiners.pop(value, None)  # a loop's body is visited again, with more known
+                self.means.discard(value)
+                self._define(value, self._result(node, number, operands, joined))
+
+    def _visit_loop(self, node: Node, scan: Scan) -> None:
+        body, count = scan.body, scan.carries
+        for number, (outer, inner) in enumerate(zip(node.inputs, body.inputs)):
+            found = self.of[outer]._replace(is_costly=True)
+            if number >= count:
+                found = found._replace(dim=found.dim - 1 if found.dim else None)
+            self.of[inner] = found | self.of.get(inner, found)
+        starts, before = body.inputs[:count], None
+        while before != (before := [self.of[start]._replace(degree=0) for start in starts]):
+            self._visit(body.nodes)
+            self.of |= {start: self.of[start] | self.of[end] for start, end in zip(starts, body.outputs)}
+        self.of |= {result: self.of[start] for start, result in zip(starts, node.outputs)}
+        for entry, stack in zip(body.outputs[count:], node.outputs[count:]):
+            found = self.of[entry]
+            self.of[stack] = found._replace(dim=None if found.dim is None else found.dim + 1, is_costly=True)
+
+    def _as_operand(self, node: Node, value: Value) -> Dependence:
+        """Noise or ones in the shape of the batch depend on no row, but a sum over them is one over the batch."""
+        found = self.of[value]
+        is_made_up = not (found.has_rows or found.reductions or found.reads_weights) and value.shape in self._shapes
+        if isinstance(node.op, Reduce) and is_made_up and value.shape[0] % self.size == 0 and self._is_filled(value):
+            return found._replace(has_rows=True, dim=0)
+        return found
+
+    def _is_filled(self, value: Value) -> bool:
+        node = self._producers.get(value)
+        if node and isinstance(node.op, Elementwise | Cast):
+            return any(self._is_filled(x) for x in node.inputs if x.shape == value.shape)
+        return node is not None and isinstance(node.op, Random | Broadcast | Constant)
+
+    def _result(self, node: Node, number: int, operands: Sequence[Dependence], joined: Dependence) -> Dependence:
+        op, value = node.op, node.outputs[number]
+
+        def reduction(combiner: Combiner, degree: float = 0, is_costly: bool = joined.is_costly) -> Dependence:
+            self.combiners[value] = combiner
+            return Dependence(False, None, frozenset([value]), joined.borrowed, joined.reads_weights, is_costly, degree)
+
+        if isinstance(op, Grad) and operands[0].reductions:  # it differentiates its own batch's statistic
+            joined = joined._replace(is_costly=True, degree=0)
+            return joined if operands[1].has_rows else reduction("mean", is_costly=True)
+        if not joined.has_rows:
+            if joined.degree > 0 and self._divides_by_count(node):
+                self.means.add(value)
+                return joined._replace(degree=joined.degree - 1)
+            return joined
+        rule = op.rules(node.types)[0]
+        rows = [(found.dim, dims) for found, dims in zip(operands, rule.inputs) if found.has_rows]
+        known = {dims[dim] for dim, dims in rows if dim is not None} - {None}
+        possible = known or {factor for _, dims in rows for factor in dims} - {None}
+        if isinstance(op, Reduce | Einsum | ScatterAdd) and possible and possible.isdisjoint(rule.outputs[number]):
+            if isinstance(op, Reduce) and op.kind != "sum":
+                return reduction(op.kind, joined.degree)
+            return reduction("mean") if self._sums_shares(node, joined) else reduction("sum", joined.degree + 1)
+        if not value.rank and value.dtype.is_float:
+            return reduction("mean", is_costly=True)
+        if isinstance(op, Reshape):
+            return joined._replace(dim=self._reshaped(node, operands[0].dim))
+        places = [dim for dim, factor in enumerate(rule.outputs[number]) if factor in known]
+        return joined._replace(dim=places[0] if places and len(known) == 1 else None)
+
+    def _reshaped(self, node: Node, dim: int | None) -> int | None:
+        """The dimension that starts where the batch's did. The factor rule would lose a batch of one row."""
+        if dim is None:
+            return None
+        (x,), (y,) = node.inputs, node.outputs
+        starts = accumulate(y.shape, mul, initial=1)
+        same = [d for d, start in zip(range(y.rank), starts) if start == math.prod(x.shape[:dim])]
+        return next((d for d in same if self.size == 1 or y.shape[d] > 1), None)
+
+    def _degree(self, node: Node) -> float:
+        degrees = [self.of[value].degree for value in node.inputs]
+        if not any(degrees):
+            return 0
+        if isinstance(node.op, Einsum) or node.op.name == "mul":
+            return sum(degrees)
+        if node.op.name == "div":
+            return degrees[0] - degrees[1]
+        if node.op.name == "pow":
+            return degrees[0] * (self._number(node.inputs[1]) or 0)
+        varying = [self.of[value] for value in node.inputs if value.dtype is not BOOL]
+        degree = max((found.degree for found in varying if found.has_rows or found.reductions), default=0)
+        return degree * _POWERS.get(node.op.name, 0) if isinstance(node.op, Elementwise) else degree
+
+    def _sums_shares(self, node: Node, joined: Dependence) -> bool:
+        """Whether the rows were divided by a count of their own batch before their sum, as in `sum(losses / B)`."""
+        if joined.degree < 0:
+            return any(self.of[other].is_costly for other in joined.borrowed)
+        producer = self._producers.get(node.inputs[0])
+        return isinstance(node.op, Reduce) and producer is not None and self._divides_by_count(producer)
+
+    def _divides_by_count(self, node: Node) -> bool:
+        """A graph does not say where a constant came from, so one that equals a count of entries is taken for it."""
+        if node.op.name == "mul" and node.outputs[0].dtype.is_float:
+            inverses = [1 / number for number in map(self._number, node.inputs) if number and 1e-12 < number < 1]
+            is_inverse = any(math.isclose(x, round(x), rel_tol=1e-6) and round(x) in self._counts for x in inverses)
+            # In sum(x) / (sum(y) * B) * sum(z), it shows only here that B was a count.
+            ratios = [x for x in node.inputs if self.of[x].reductions and not self.of[x].degree and x not in self.means]
+            return is_inverse or any(self._divides_by_count(self._producers[x]) for x in ratios if x in self._producers)
+        if node.op.name != "div":
+            return False
+        total, divisor = node.inputs
+        summing = self._producers.get(total)
+        if summing and summing.op.name == "sum" and self._number(divisor) == _summed_entries(summing):
+            return total in self.combiners  # this is `mean`, over the batch or over something else
+        return self._has_count(divisor)
+
+    def _has_count(self, divisor: Value) -> bool:
+        """Twice a count is one too, as in a squared error over 2 * B."""
+        if (number := self._number(divisor)) is not None:
+            return number in self._counts or (self.size > 1 and number / 2 in self._counts)
+        node = self._producers.get(divisor)
+        return node is not None and node.op.name in ("mul", "cast") and any(map(self._has_count, node.inputs))
+
+    def _number(self, value: Value) -> float | None:
+        """The value of a constant, which may have been cast, or kept from zero with `maximum`."""
+        node = self._producers.get(value)
+        if node and isinstance(node.op, Constant):
+            return node.op.value
+        if node and (isinstance(node.op, Cast) or node.op.name == "maximum"):
+            numbers = [number for number in map(self._number, node.inputs) if number is not None]
+            return max(numbers) if len(numbers) == len(node.inputs) else None
+        return None
+
+
+def _summed_entries(node: Node) -> int:
+    return node.inputs[0].type.size // max(node.outputs[0].type.size, 1)

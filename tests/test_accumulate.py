@@ -1,0 +1,218 @@
+"""Several batches in a step, against plain JAX on one large batch."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from support import assert_close
+
+import spmdpart
+from spmdpart.ir.graph import walk
+from spmdpart.training.settings import Phase, Settings
+from spmdpart.training.trainer import Trainer
+
+COUNT = 3
+HEAD = """
+    import nn
+    import routers
+    mesh data = 2, stage = 1
+    const B = 4
+    input x: f32[B, 5, 4] on [data, _, _]
+    input ids: i32[B, 5]
+    input valid: bool[B, 5]
+    input seed: i32[]
+    param w: f32[4, 4]
+    h = tanh(x @ w)
+    e = sum(h * h, axis=-1)
+"""
+
+
+def data(size):
+    """The last batch has no valid entry, and the first has few labels."""
+    rng, rows = np.random.default_rng(0), COUNT * size
+    ids, valid = rng.integers(0, 4, (rows, 5), np.int32), rng.random((rows, 5)) < 0.6
+    ids[:size, 1:], valid[-size:] = -100, False
+    return {"x": rng.standard_normal((rows, 5, 4), np.float32), "ids": ids, "valid": valid}
+
+
+def cut(large):
+    seeds = [{"seed": np.int32(number)} for number in range(COUNT)]
+    return [{name: np.split(x, COUNT)[number] for name, x in large.items()} | seed for number, seed in enumerate(seeds)]
+
+
+def step(model, batches, held_out=False):
+    """The outputs, state and gradients of a first step, and the weights that it starts from."""
+    trainer = Trainer(model, Settings((Phase(1, 0.0, 0.0),), clip=0, accumulate=len(batches)))
+    weights = jax.device_get(model.init(0))
+    state = trainer.start(weights)
+    found = {"held out": trainer.evaluate(state.weights, batches)["loss"]} if held_out else {}
+    state, result = trainer.compiled(state, *trainer.arguments(batches, 0))
+    gradients = {f"grad:{name}": 10 * np.asarray(mu) for name, mu in state.moments["mu"].items()}
+    return found | result.outputs | state.weights | gradients | {"tokens": result.tokens}, weights
+
+
+def energies(w, x):
+    return (jnp.tanh(x @ w) ** 2).sum(-1)
+
+
+# Each loss, the same in JAX, and the tokens that it counts.
+LOSSES = {
+    "mean(e)": (lambda e, ids, valid, w: e.mean(), lambda ids, valid: ids.size),
+    "sum(e)": (lambda e, ids, valid, w: e.sum(), lambda ids, valid: ids.size),
+    "0.01 * sum(where(valid, e, 0)) + sum(w * w)": (
+        lambda e, ids, valid, w: 0.01 * (e * valid).sum() + (w * w).sum(),
+        lambda ids, valid: valid.sum(),
+    ),
+    "sum(e) / B + sum(e * e / B) + mean(e) / 4": (
+        lambda e, ids, valid, w: (e + e * e).sum() / len(e) + e.mean() / 4,
+        None,
+    ),
+    "sum(e) * (1 / (B * 5)) + sum(mean(e, axis=1))": (lambda e, ids, valid, w: e.mean() + e.mean(1).sum(), None),
+    "mean(sum(h * h, axis=0))": (lambda e, ids, valid, w: e.sum() / 20, None),
+    "sum(where(ids >= 0, e, 0)) / sum(ids >= 0) + sum(e * e * valid) / maximum(sum(valid), 1)": (
+        lambda e, ids, valid, w: e[ids >= 0].mean() + (e * e)[valid].mean(),
+        lambda ids, valid: (ids >= 0).sum(),
+    ),
+    "sum(e * (valid / sum(valid)))": (lambda e, ids, valid, w: e[valid].mean(), None),
+    "reshape(e, [-1]) @ reshape(valid * 0.5, [-1]) / sum(valid * 0.5) * w[0, 0]": (
+        lambda e, ids, valid, w: e[valid].mean() * w[0, 0],
+        lambda ids, valid: valid.sum(),
+    ),
+    "sum(h * h * valid[..., none]) / (sum(valid) * 4)": (
+        lambda e, ids, valid, w: e[valid].mean() / 4,
+        lambda ids, valid: valid.sum(),
+    ),
+    "sum(e) / sum(ones_like(e))": (lambda e, ids, valid, w: e.mean(), lambda ids, valid: ids.size),
+    "mean(e * (ids - mean(ids)) * rsqrt(mean((ids - mean(ids)) ** 2)))": (
+        lambda e, ids, valid, w: (e * (ids - ids.mean()) / ids.std()).mean(),
+        None,
+    ),
+}
+
+
+@pytest.mark.parametrize("size", [1, 4])
+@pytest.mark.parametrize("loss", LOSSES)
+def test_a_loss_and_its_gradient_are_those_of_one_large_batch(loss, size):
+    formula, tokens = LOSSES[loss]
+    large = data(size)
+
+    def reference(w):
+        return formula(energies(w, large["x"]), large["ids"], large["valid"], w)
+
+    found, weights = step(spmdpart.compile(f"{HEAD}output loss = {loss}", consts={"B": size}), cut(large), True)
+    value, gradient = jax.value_and_grad(reference)(weights["w"])
+    assert_close(found, {"loss": value, "held out": value, "grad:w": gradient})
+    assert tokens is None or found["tokens"] == tokens(large["ids"], large["valid"])
+
+
+@pytest.mark.parametrize("size", [1, 4])
+def test_extremes_counts_and_state_are_those_of_one_large_batch(size):
+    text = """
+        state steps: i32[] = zeros
+        state peak: f32[4] = zeros
+        state average: f32[4] = ones
+        state seen: i32[4] = zeros
+        steps, peak, average = steps + 1, maximum(peak, max(h, axis=[0, 1])), 0.5 * average + mean(h, axis=[0, 1])
+        seen = seen + count_indices(ids, 4)
+        output loss = mean(e)
+        output most = max(e)
+        output least = min(ids)
+        output some = any(valid)
+        output every = all(ids >= 0)
+        output many = sum(valid) > sum(ids == 0)
+        output count = sum(valid)
+        output perplexity = exp(loss)
+        output width = 4 + sum(w > 9)
+    """
+    large = data(size)
+    found, weights = step(spmdpart.compile(HEAD + text, consts={"B": size}), cut(large))
+    h, e, ids, valid = np.tanh(large["x"] @ weights["w"]), energies(weights["w"], large["x"]), *list(large.values())[1:]
+    state = {"steps": 1, "peak": h.max((0, 1)), "average": 0.5 + h.mean((0, 1)), "seen": np.bincount(ids[ids >= 0])}
+    tests = {"some": True, "every": False, "many": valid.sum() > (ids == 0).sum()}
+    numbers = {"most": e.max(), "least": -100, "count": valid.sum(), "perplexity": np.exp(e.mean()), "width": 4}
+    assert_close(found, state | tests | numbers)
+
+
+ROUTED = """
+    const masked = true, flat = false, microbatches = 1
+    h, real = (reshape(h, [-1, 4]), reshape(valid, [-1])) if flat else (h, valid)
+    aux_loss, load, score = 0.0, zeros([4], i32), 0.0
+    repeat layer in 2 (pipeline=stage, microbatches=microbatches) {
+        param wg: f32[4, 4]
+        state bias: f32[4] = zeros
+        routes = routers.group_limited(sigmoid(h @ wg), 2, 2, 2, bias, mask=real if masked else none)
+        bias = routers.balanced_bias(bias, routes)
+        h = h + nn.experts(h, routes, 3)
+        aux_loss, load, score = aux_loss + routes.aux_loss, load + routes.load, score + imbalance(routes, 2)
+    }
+    output aux_loss
+    output load
+    output score
+    output loss = mean(h * h)
+"""
+
+
+@pytest.mark.parametrize(
+    ("size", "consts", "stages"),
+    [(4, {}, 1), (4, {"masked": False}, 1), (1, {"flat": True}, 1), (4, {"flat": True, "microbatches": 2}, 2)],
+)
+def test_a_routers_bias_moves_once_by_the_load_of_the_whole_step(size, consts, stages):
+    large = data(size)
+    found, _ = step(spmdpart.compile(HEAD + ROUTED, consts=consts | {"B": size}, mesh={"stage": stages}), cut(large))
+    whole = spmdpart.compile(HEAD + ROUTED, consts=consts | {"B": COUNT * size}, mesh={"data": 1}, grad="loss")
+    assert_close(found, whole(**whole.init(0), **large, seed=0))
+    assert np.isin(np.abs(found["layer.bias"]), np.float32([0, 0.001])).all()
+
+
+def test_a_count_of_noise_is_that_of_all_batches():
+    text = "chosen = random_uniform(seed, e.shape) < 0.5\noutput chosen\noutput e\n"
+    model = spmdpart.compile(f"{HEAD}{text}output loss = sum(where(chosen, e, 0)) / sum(chosen)")
+    found, weights = step(model, batches := cut(data(4)))
+    each = [model(**weights, **batch) for batch in batches]
+    chosen = np.concatenate([np.asarray(outputs["e"])[outputs["chosen"]] for outputs in each])
+    assert_close(found, {"loss": chosen.mean(), "tokens": len(chosen)})
+
+
+@pytest.mark.parametrize(
+    ("loss", "formula"),
+    [
+        ("mean((e - mean(e, axis=0)) ** 2)", lambda e: e.var(0).mean()),
+        ("mean(logsumexp(e @ transpose(e), axis=1))", lambda e: jax.nn.logsumexp(e @ e.T, 1).mean()),
+        ("sum(e * e / sum(e))", lambda e: (e * e / e.sum()).sum()),
+        ("logsumexp(9 * e)", lambda e: jax.nn.logsumexp(9 * e) + np.log(COUNT)),
+        ("e[0, 0] + mean(sort(e, axis=0)[:2])", lambda e: e[0, 0] + jnp.sort(e, 0)[:2].mean()),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_what_mixes_rows_is_the_mean_over_the_batches(loss, formula):
+    found, weights = step(spmdpart.compile(f"{HEAD}output loss = {loss}"), batches := cut(data(4)))
+    value, gradient = jax.value_and_grad(lambda w: sum(formula(energies(w, b["x"])) for b in batches) / COUNT)(
+        weights["w"]
+    )
+    assert_close(found, {"loss": value, "grad:w": gradient})
+
+
+def test_a_loss_that_is_not_linear_in_its_sums_is_exact_and_its_gradient_is_the_batches_mean():
+    found, weights = step(spmdpart.compile(f"{HEAD}output loss = sqrt(mean(e))"), batches := cut(data(4)))
+    gradient = jax.grad(lambda w: sum(jnp.sqrt(energies(w, b["x"]).mean()) for b in batches) / COUNT)(weights["w"])
+    assert_close(found, {"loss": np.sqrt(energies(weights["w"], data(4)["x"]).mean()), "grad:w": gradient})
+
+
+def test_state_that_is_made_of_rows_passes_from_batch_to_batch_with_its_counter():
+    text = """
+        state queue: f32[16, 5] = zeros
+        state end: i32[] = zeros
+        queue, end = dynamic_update_slice(queue, e, end), end + B
+        output loss = mean(e)
+    """
+    found, weights = step(spmdpart.compile(HEAD + text), cut(data(4)))
+    assert_close(found, {"queue": np.pad(energies(weights["w"], data(4)["x"]), [(0, 4), (0, 0)]), "end": 12})
+
+
+def test_accumulation_repeats_no_matmul():
+    def flops(count):
+        graph = Trainer(model, Settings((Phase(1, 0.0, 0.0),), accumulate=count)).model.stages.differentiated
+        return sum(node.op.flops(node.types) * times for node, times in walk(graph.nodes))
+
+    model = spmdpart.load("pangu", mesh={"expert": 2})
+    assert flops(4) == 4 * flops(1)

@@ -1,15 +1,18 @@
 """From files to batches."""
 
+import csv
 import gzip
+import json
 
 import numpy as np
 import pytest
-from tokenizers import Tokenizer, models, pre_tokenizers
+from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 import spmdpart
 from spmdpart.training.batches import Batches
 from spmdpart.training.examples import Examples, read_examples
-from spmdpart.training.text import Bytes, TokenizerFile, read_columns
+from spmdpart.training.records import read_records
+from spmdpart.training.text import Bytes, TokenizerFile
 
 LANGUAGE_MODEL = """
     const V = 257
@@ -63,30 +66,88 @@ def test_pairs_are_padded_masked_and_cut_short_with_a_note(tmp_path):
 @pytest.mark.parametrize(
     ("name", "content"),
     [
-        ("crlf.tsv", "a\tñ\r\nb\tc\r\n".encode()),
-        ("with bom.tsv", "a\tñ\nb\tc".encode("utf-8-sig")),
-        ("blank.tsv", "\na\tñ\nb\tc\t\n\n\n".encode()),
-        ("a.tsv.gz", gzip.compress("a\tñ\nb\tc\n".encode(), mtime=0)),
+        ("crlf.txt", "a\tñ\r\nb\tc\r\n".encode()),
+        ("with bom.txt", "a\tñ\nb\tc".encode("utf-8-sig")),
+        ("blank.txt", "\na\tñ\nb\tc\t\n\n\n".encode()),
+        ("a.txt.gz", gzip.compress("a\tñ\nb\tc\n".encode(), mtime=0)),
     ],
     ids=["crlf", "bom", "blank", "gzip"],
 )
 def test_files_as_people_save_them_read_like_clean_ones(tmp_path, program, name, content):
-    assert rows(tmp_path / name, program, content) == rows(tmp_path / "clean.tsv", program, "a\tñ\nb\tc\n".encode())
+    assert rows(tmp_path / name, program, content) == rows(tmp_path / "clean.txt", program, "a\tñ\nb\tc\n".encode())
 
 
-def test_a_spreadsheets_quotes_are_removed_and_an_authors_are_kept(tmp_path):
-    (tmp_path / "sheet.tsv").write_text('"""Go"""\t"say ""x"""\n')
-    (tmp_path / "plain.tsv").write_text('"Go"\tsay "x"\n')
-    assert (
-        read_columns(tmp_path / "sheet.tsv", None)
-        == read_columns(tmp_path / "plain.tsv", None)
-        == [['"Go"'], ['say "x"']]
-    )
+@pytest.mark.parametrize(
+    ("name", "delimiter"), [("a.csv", ","), ("a.CSV", ";"), ("a.csv", "\t"), ("a.tsv", "\t"), ("a.txt", "\t")], ids=str
+)
+@pytest.mark.parametrize("header", [[], [("Source", "Target")]], ids=["bare", "header"])
+def test_a_table_reads_as_the_csv_module_wrote_it(tmp_path, name, delimiter, header):
+    pairs = [('"Go"', 'say "x"'), ("a\tb", "c\n\nd"), ("1,5; 2", "ñ" * 200_000), ("NA", "007")]
+    with open(tmp_path / name, "w", newline="", encoding="utf-8-sig") as file:
+        csv.writer(file, delimiter=delimiter).writerows([*header, *pairs, ("", "")])
+    records, notes = read_records(tmp_path / name, None, pairs=True)
+    assert records == pairs and bool(notes) == (name.lower() == "a.csv" and not header)
+
+
+@pytest.mark.parametrize("pairs", [[('"Go"', 'say "x"')], [('"Go', 'home"'), ("a", "b")], [('"a', "b"), ("c", "d")]])
+def test_an_authors_quotes_are_kept(tmp_path, pairs):
+    (tmp_path / "a.tsv").write_text("\n".join(map("\t".join, pairs)))
+    assert read_records(tmp_path / "a.tsv", None, pairs=True) == (pairs, [])
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.jsonl", b'{"source": "web", "text": "a\\n\\u00f1"}\r\n\r\n{"text": ""}\n{"text": "b"}'),
+        ("a.jsonl.gz", gzip.compress('{"text": "a\\nñ"}\n{"text": "b"}\n'.encode(), mtime=0)),
+        ("a.json", json.dumps([{"text": "a\nñ"}, {"text": "b"}], indent=2).encode()),
+        ("lines.json", '{"text": "a\\nñ"}\n{"text": "b"}'.encode()),
+        ("a.csv", 'id,text\n1,"a\nñ"\n2,b\n'.encode()),
+        ("a.tsv", '"a\nñ"\nb\n'.encode()),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_each_record_is_a_text_with_an_end_mark(tmp_path, name, content):
+    assert rows(tmp_path / name, LANGUAGE_MODEL, content)["labels"] == [[*"a\nñ".encode()], [END, *b"b", END, 0]]
+
+
+def test_only_a_completion_counts_and_it_has_its_prompt_beside_it(tmp_path):
+    pairs = [("ab", "c"), ("", "z"), ("a", "bcdef"), ("abcde", "f")]
+    content = "\n".join(json.dumps({"prompt": prompt, "completion": rest}) for prompt, rest in pairs).encode()
+    assert rows(tmp_path / "a.jsonl", LANGUAGE_MODEL, content) == {
+        "tokens": [[*b"abc", END], [END, *b"z", END, 0], [*b"abcd"]],
+        "labels": [[*b"bc", END, 0], [*b"z", END, 0, 0], [*b"bcde"]],
+        "mask": [[0, 1, 1, 0], [1, 1, 0, 0], [1, 1, 1, 1]],
+    }
+    cut, left_out = read(tmp_path / "a.jsonl", LANGUAGE_MODEL).notes
+    assert "1 of 4 pairs are cut short" in cut and "1 of 4 pairs are left out" in left_out
+
+
+def test_each_text_starts_as_a_prompt_does_in_generation(tmp_path):
+    tokenizer = Tokenizer(models.WordLevel({"?": 0, "<s>": 1, "</s>": 2, "▁the": 3, "▁cat": 4, "▁": 5}, "?"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace()
+    tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    content = b'{"text": "the cat"} {"text": "cat"} {"prompt": "the", "completion": " cat"}'
+    found = rows(tmp_path / "a.jsonl", LANGUAGE_MODEL, content, TokenizerFile(tmp_path / "tokenizer.json"))
+    whole, short = (tokenizer.encode(text).ids for text in ("the cat", "cat"))
+    assert found["tokens"] == [[*whole, 2], [*short, 0, 0], [*whole, 2]]
+    assert found["mask"][2] == [0, 1, 1, 0]
+
+
+@pytest.mark.parametrize(
+    ("program", "digest"),
+    [(LANGUAGE_MODEL, "2aa76521e0855f89"), (TRANSLATION, "18da305b6e13df8a")],
+    ids=["text", "pairs"],
+)
+def test_text_and_pairs_keep_the_digest_that_stored_runs_hold(tmp_path, program, digest):
+    examples = read(tmp_path / "a.txt", program, 'say "a"\tñ\n"b\tc \n'.encode())
+    assert Batches(examples, 0, 0).digest() == digest
 
 
 def test_columns_choose_a_language_or_reverse_the_direction(tmp_path):
     path, content = tmp_path / "a.tsv", b"1\ta\tx\n2\tb\ty\n"
-    assert rows(path, LANGUAGE_MODEL, content, columns=[2])["labels"] == [[*b"a\nb", END]]
+    assert rows(path, LANGUAGE_MODEL, content, columns=[2])["labels"] == [[*b"a", END, *b"b", END]]
     assert rows(path, TRANSLATION, content, columns=[3, 2])["source"][0] == [*b"x", END, 0]
 
 
@@ -111,7 +172,19 @@ def test_a_tokenizer_file_gives_its_own_ids_and_never_truncates(tmp_path, last, 
         ("a.txt", LANGUAGE_MODEL, "ab".encode("utf-16-le"), "a.txt is not UTF-8"),
         ("a.gz", LANGUAGE_MODEL, gzip.compress(b"abc" * 99)[:-9], "cannot read .*a.gz"),
         ("a.txt", LANGUAGE_MODEL, None, "cannot read .*a.txt"),
-        ("a.txt", LANGUAGE_MODEL.replace("257", "100"), b"a", "token id 256, but .* has 100 rows"),
+        ("a.txt", LANGUAGE_MODEL.replace("257", "100"), b"a", "tokens has the id 256, but .* has 100 rows"),
+        ("a.tsv", LANGUAGE_MODEL, b"a\tb\n", "a.tsv:1 has 2 tab-separated columns, not 1"),
+        ("a.tsv", TRANSLATION, b'a"\tb\nc\td\n"e\tf"\tg\n', "a.tsv:3 has a quoted cell"),
+        ("a.csv", LANGUAGE_MODEL, b"text\nyes, sir\n", "a.csv:2 has 2 columns"),
+        ("a.csv", TRANSLATION, b'a,b\n"c,d\ne,f\n', "a.csv:2 has a quote out of place"),
+        ("a.jsonl", LANGUAGE_MODEL, b'{"text": "a"}\n\n{"text": "b', "a.jsonl:3 is not JSON"),
+        ("a.jsonl", LANGUAGE_MODEL, b'{"messages": []}', "a.jsonl:1 has messages"),
+        ("a.jsonl", LANGUAGE_MODEL, b'{"body": "a"}', "its keys are body"),
+        ("a.jsonl", LANGUAGE_MODEL, b'{"text": "\\ud83d"}', "half of a surrogate pair"),
+        ("a.jsonl", LANGUAGE_MODEL, b'{"prompt": "abcde", "completion": "f"}', "prompts have more than 4 tokens"),
+        ("a.jsonl", TRANSLATION, b'{"text": "a"}', "has no prompt and completion"),
+        ("a.json", LANGUAGE_MODEL, b'[{"text": "a"}, {"text": null}]', "item 2 of .* not a string"),
+        ("a.parquet", LANGUAGE_MODEL, b"PAR1", ".parquet is not a format for training data"),
         ("a.txt", ARRAYS, b"a", "no input called tokens"),
         ("a.npz", ARRAYS, b"PK\3\4", "cannot read .*a.npz"),
     ],

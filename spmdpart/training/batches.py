@@ -45,7 +45,8 @@ class Batches:
             return None
         if rows["labels"].shape != rows["mask"].shape:
             return None
-        _, counts = np.unique(rows["labels"][self.held_out][rows["mask"][self.held_out] != 0], return_counts=True)
+        labels = rows["labels"][self.held_out]
+        _, counts = np.unique(labels[(rows["mask"][self.held_out] != 0) & (labels >= 0)], return_counts=True)
         shares = counts / counts.sum()
         return float(shares @ -np.log(shares))
 

@@ -1,7 +1,8 @@
 """Files as examples for a program: an array for each of its inputs, with a row for each example."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +12,12 @@ from numpy.typing import NDArray
 from spmdpart.ir.graph import Graph, Port
 from spmdpart.ir.source import Error, suggestion
 from spmdpart.ir.types import I32, TensorType
+from spmdpart.passes.batch_statistics import batched_inputs
 from spmdpart.runtime.arrays import host_array
 from spmdpart.runtime.files import read_arrays
-from spmdpart.runtime.samples import index_bound
-from spmdpart.text import read_text
-from spmdpart.training.text import Ids, Tokenizer, read_columns
+from spmdpart.runtime.ids import check_ids
+from spmdpart.training.records import Record, read_records
+from spmdpart.training.text import Ids, Tokenizer
 from spmdpart.views.units import plural
 
 Arrays = dict[str, NDArray[Any]]
@@ -59,17 +61,12 @@ def read_examples(graph: Graph, paths: Sequence[Path], tokenizer: Tokenizer, col
         _check_convention(ports, names)
         if columns and len(columns) != (wanted := 2 if names is TRANSLATION else 1):
             raise Error(f"this program reads {plural(wanted, 'column')}, but --columns names {len(columns)}")
-        examples = (_from_pairs if names is TRANSLATION else _from_text)(ports, paths, tokenizer, columns)
+        records, notes = zip(*(read_records(path, columns, pairs=names is TRANSLATION) for path in paths))
+        examples = (_from_pairs if names is TRANSLATION else _from_text)(ports, [*chain(*records)], tokenizer)
+        examples = replace(examples, notes=[*chain(*notes), *examples.notes])
     if not examples.count:
-        raise Error(f"there are no examples in {', '.join(map(str, paths))}")
-    for name in examples.rows.keys() & {"tokens", "source", "target"}:
-        bound, largest = index_bound(graph, ports[name]), examples.rows[name].max()
-        if bound is not None and largest >= bound:
-            raise Error(
-                f"the data has the token id {largest}, but the program's table for {name} has {bound} rows",
-                ports[name].span,
-                help=f"make the vocabulary at least {largest + 1} with --set, or use another --tokenizer",
-            )
+        raise Error(f"there are no examples in {', '.join(map(str, paths))}", notes=examples.notes)
+    check_ids(graph, examples.fixed, examples.rows)
     return examples
 
 
@@ -87,25 +84,48 @@ def _check_convention(ports: Mapping[str, Port], names: Sequence[str]) -> None:
             raise Error(f"{name} is {port.type}, but text needs {dtype}[batch, length]", port.span, help=fix)
 
 
-def _from_text(
-    ports: Mapping[str, Port], paths: Sequence[Path], tokenizer: Tokenizer, columns: Sequence[int] | None
-) -> Examples:
+def _from_text(ports: Mapping[str, Port], records: Sequence[Record], tokenizer: Tokenizer) -> Examples:
+    batch_size, length = ports["tokens"].type.shape
+    windows = _windows([text for text, *rest in records if not rest], length, tokenizer)
+    if not (pairs := [record for record in records if len(record) == 2]):
+        return Examples(windows, batch_size, {})
+    answers, notes = _completions(pairs, length, tokenizer)
+    return Examples({name: np.concatenate([windows[name], answers[name]]) for name in windows}, batch_size, {}, notes)
+
+
+def _windows(texts: list[str], length: int, tokenizer: Tokenizer) -> Arrays:
     """One stream of tokens, cut into windows. Only the last has padding."""
-    texts = ["\n".join(read_columns(path, columns)[0]) if columns else read_text(path).strip() for path in paths]
-    boundary = np.array([tokenizer.boundary], np.int32)
-    parts = [part for ids in tokenizer.encode(list(filter(None, texts))) for part in (ids, boundary)]
-    stream, (batch_size, length) = np.concatenate([boundary, *parts]), ports["tokens"].type.shape
+    start, end = np.array(tokenizer.start, np.int32), np.array([tokenizer.boundary], np.int32)
+    parts = [part for ids in tokenizer.encode(texts) for part in (start, ids, end)]
+    stream = np.concatenate(parts if parts and tokenizer.start else [end, *parts])
     streams = {"tokens": stream[:-1], "labels": stream[1:], "mask": np.ones(len(stream) - 1, bool)}
-    rows = {name: np.pad(x, (0, -len(x) % length)).reshape(-1, length) for name, x in streams.items()}
-    return Examples(rows, batch_size, {})
+    return {name: np.pad(x, (0, -len(x) % length)).reshape(-1, length) for name, x in streams.items()}
 
 
-def _from_pairs(
-    ports: Mapping[str, Port], paths: Sequence[Path], tokenizer: Tokenizer, columns: Sequence[int] | None
-) -> Examples:
+def _completions(pairs: Sequence[Record], length: int, tokenizer: Tokenizer) -> tuple[Arrays, list[str]]:
+    """A row for each pair, in which the prompt has the ids that generation feeds, and only the completion counts."""
+    sequences, firsts = [], []
+    sides = ([pair[0] for pair in pairs], [pair[1] for pair in pairs], ["".join(pair) for pair in pairs])
+    for prompt, alone, whole in zip(*map(tokenizer.encode, sides)):
+        # Some tokenizers add a space to a text's start, and some join the prompt's end with what follows.
+        completion = whole[len(prompt) :] if np.array_equal(whole[: len(prompt)], prompt) else alone
+        fed = [*tokenizer.start, *prompt] or [tokenizer.boundary]
+        if len(fed) <= length:
+            sequences.append(np.array([*fed, *completion], np.int32))
+            firsts.append(len(fed) - 1)
+    ids, is_real = _padded(sequences, length + 1, tokenizer.boundary)
+    mask = is_real[:, 1:] & (np.arange(length) >= np.array(firsts)[:, None])
+    counts = {
+        f"are cut short, to {length} tokens": sum(len(sequence) > length for sequence in sequences),
+        f"are left out, since their prompts have more than {length} tokens": len(pairs) - len(sequences),
+    }
+    notes = [f"{count:,} of {plural(len(pairs), 'pair')} {what}." for what, count in counts.items() if count]
+    return {"tokens": ids[:, :-1], "labels": ids[:, 1:], "mask": mask}, notes
+
+
+def _from_pairs(ports: Mapping[str, Port], pairs: Sequence[Record], tokenizer: Tokenizer) -> Examples:
     """A pair in each row. Both sides end in the boundary, and the decoder's input starts with it."""
-    tables = [read_columns(path, columns) for path in paths]
-    sources, targets = (tokenizer.encode([text for table in tables for text in table[side]]) for side in (0, 1))
+    sources, targets = (tokenizer.encode([pair[side] for pair in pairs]) for side in (0, 1))
     (batch_size, source_length), target_length = ports["source"].type.shape, ports["labels"].type.shape[1]
     source, source_mask = _padded(sources, source_length, tokenizer.boundary)
     labels, mask = _padded(targets, target_length, tokenizer.boundary)
@@ -124,9 +144,9 @@ def _padded(sentences: Sequence[Ids], length: int, end: int) -> tuple[Ids, NDArr
 
 
 def _from_arrays(ports: Mapping[str, Port], paths: Sequence[Path]) -> Examples:
-    """The batch is the first input's leading dimension. Inputs that start with another size are the same in each."""
-    batch_size = next(port.type.shape[0] for port in ports.values() if port.type.rank and port.type.size)
-    batched = [name for name, port in ports.items() if port.type.shape[:1] == (batch_size,)]
+    """Inputs without a batch dimension are the same in each batch."""
+    batched = [port.name for port in batched_inputs(ports.values())]
+    batch_size = ports[batched[0]].type.shape[0]
     files = [_read_arrays(path, ports, batched) for path in paths]
     fixed = {name: array for name, array in files[0].items() if name not in batched}
     for path, file in zip(paths, files):

@@ -32,6 +32,9 @@ def accumulate(graph: Graph, count: int) -> Graph:
     for the step's, which is exact if the loss is linear in them. The totals are carries, so the planner leaves their
     sums over devices pending until the loop ends.
 
+    A constant that divides a sum over the batch grows with `count` if it equals a number of the batch's entries, as
+    in `mean(x)` or `sum(x) / B`. All other constants stay as they are.
+
     What would take a second forward pass, or has no meaning across batches, stays with each batch:
 
     - The gradient of a term that is not linear in costly sums is the mean of the batches' gradients. Such are a

@@ -83,5 +83,6 @@ def test_every_example_is_checked(monkeypatch):
     examples = {"ids": np.full((21, 3), 50, np.int32), "real": np.zeros((21, 3), bool)}
     check_ids(graph, {}, examples)
     examples["real"][-1, -1] = True
+    check_ids(graph, {}, examples, made_up=["ids"])
     with pytest.raises(spmdpart.Error, match="ids has the id 50, but the table that it indexes has 9 rows"):
         check_ids(graph, {}, examples)

@@ -93,7 +93,9 @@ def test_steps_equal_those_of_optax_on_one_large_batch(job):
 
     @jax.jit
     def reference(params, moments, biases, batch):
-        gradients, (outputs, biases) = jax.grad(forward, has_aux=True)(params, frozen, biases, batch, consts["plain_sum"])
+        gradients, (outputs, biases) = jax.grad(forward, has_aux=True)(
+            params, frozen, biases, batch, consts["plain_sum"]
+        )
         updates, moments = rule.update(gradients, moments, params)
         return optax.apply_updates(params, updates), moments, biases, outputs | {"norm": optax.tree.norm(gradients)}
 

@@ -1,7 +1,7 @@
 """Checking the ids that a command feeds to a program against the tables that they index."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -30,17 +30,19 @@ Arrays = Mapping[str, NDArray[Any]]
 ENTRIES_AT_ONCE = 2**22
 
 
-def check_ids(graph: Graph, inputs: Arrays, examples: Arrays | None = None) -> None:
+def check_ids(graph: Graph, inputs: Arrays, examples: Arrays | None = None, made_up: Collection[str] = ()) -> None:
     """Raise `Error` for an id outside the table that it indexes. `examples` have any number of rows of other inputs.
 
     An id may be outside if the program asks for a fill, a clip or a wrap, or if a mask hides it or what it reads.
     Where positions mix before that mask, as in attention, it hides only the end of a sequence. A negative index counts
     from the end, but not in `nn.embed`, and in training only along a dimension that some input has, such as a sequence.
+    The inputs that are `made_up` are not checked.
     """
     arrays = {**inputs, **(examples or {})}
     ports = {port.name: port for port in graph.inputs if port.kind == "input" and port.name in arrays}
     found = _Data(graph, ports, is_training=examples is not None)
-    reads = [read for read in found.reads() if found.may_be_outside(read, arrays)]
+    reads = [read for read in found.reads() if found.sources[read.ids].isdisjoint(made_up)]
+    reads = [read for read in reads if found.may_be_outside(read, arrays)]
     values = list(dict.fromkeys(value for read in reads for value in read.values))
     for computed in _evaluate(graph, ports, values, inputs, examples or {}) if reads else ():
         for read in reads:

@@ -9,6 +9,7 @@ from spmdpart.ir.graph import Graph, Origin, Port, Value
 from spmdpart.ir.ops.control import Grad
 from spmdpart.ir.source import Error, suggestion
 from spmdpart.ir.types import F32, I32, TensorType
+from spmdpart.passes.frozen import trained_params
 
 
 def gradient_name(name: str) -> str:
@@ -34,7 +35,8 @@ def with_gradients(graph: Graph, loss: str) -> Graph:
         raise Error(f"{loss} is {known[loss].type}, but a loss must be a float scalar", help="take its mean")
     params = [port for port in graph.inputs if port.kind == "param" and port.type.dtype.is_float]
     b = Builder()
-    outputs = _gradients(b, known[loss], params)
+    trained = trained_params(graph, known[loss])
+    outputs = tuple(replace(p, is_frozen=p.follows not in trained) for p in _gradients(b, known[loss], params))
     return replace(graph, nodes=graph.nodes + b.nodes, outputs=graph.outputs + outputs)
 
 

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from spmdpart.cost.memory import optimizer_bytes
 from spmdpart.cost.objective import NANOSECONDS
 from spmdpart.ir.graph import Graph, Value
 from spmdpart.ir.layout import Axes
 from spmdpart.ir.rows import Packing
-from spmdpart.ir.types import F32
 from spmdpart.passes.costs import Costs
 from spmdpart.passes.exchange import exchange_seconds, is_exchange, leaps
 from spmdpart.passes.hints import Hints, Reach
@@ -160,7 +160,7 @@ def _lasting(sites: Sites, optimizer_state: int, unstored: set[Value]) -> dict[V
         is_read_late = any(user.origin.phase != "forward" for user, _ in sites.users.get(value, ()))
         is_saved = is_read_late and site.origin.phase == "forward" and site.times == 1 and value not in unstored
         if site.role == "param" and site.uses:
-            found[value] = 2 + optimizer_state * F32.itemsize / value.dtype.itemsize
+            found[value] = 2 + optimizer_bytes(value.dtype, optimizer_state) / value.dtype.itemsize
         elif site.is_port or site.role == "stack" or is_saved:
             found[value] = 1
     return found

@@ -9,7 +9,7 @@ from spmdpart.cli import main
 from spmdpart.ir.graph import walk
 from spmdpart.ir.schedule import Schedule
 from spmdpart.loading import examples
-from spmdpart.passes.accumulate import SHARES, accumulate
+from spmdpart.passes.accumulate import accumulate
 
 MLP = """
 mesh stage = 4, data = 2
@@ -91,10 +91,12 @@ def test_accumulated_gradients_stay_on_their_stages():
     step = spmdpart.compile(text, mesh={"data": 1}, consts={"v": 2, "L": 15, "B": 4}, grad="loss")
     model = spmdpart.Model(step.stages.with_graph(accumulate(step.stages.elaborated, 2)))
     assert model.report()["bytes_per_device"] < 2 * 128 * 128 * 4
-    values = sample(model) | {SHARES: np.ones(2, np.float32)}
+    values = sample(model)
     values["layer.w"] /= 16
     first, second = (mlp_reference(values | {"x": x}) for x in values["x"])
-    assert_close(model(**values), {name: first[name] + second[name] for name in first})
+    # The penalty is not linear in its sums over the batch, so its gradient is the mean of the batches'.
+    whole = mlp_reference(values | {"x": np.concatenate(values["x"])})
+    assert_close(model(**values), {name: (first[name] + second[name]) / 2 for name in first} | {"loss": whole["loss"]})
 
 
 def test_interleaved_weights_keep_their_order_through_the_api():

@@ -12,6 +12,7 @@ from support import assert_close, xla_traffic
 import spmdpart
 from spmdpart.model import Model
 from spmdpart.passes.accumulate import accumulate
+from spmdpart.passes.derive import with_gradients
 from spmdpart.training.optimizers import schedule
 from spmdpart.training.settings import Phase, Settings
 from spmdpart.training.trainer import Trainer
@@ -188,6 +189,8 @@ def test_params_that_no_gradient_reaches_stay_as_they_are_and_have_no_state():
     assert [name for name in before if not np.array_equal(before[name], state.weights[name])] == ["layer.w"]
     assert {kind: list(group) for kind, group in state.moments.items()} == {"mu": ["layer.w"], "nu": ["layer.w"]}
     assert trainer.model.report()["predicted"]["memory"]["optimizer"] == 2 * before["layer.w"].nbytes
+    shown = spmdpart.Model(model.stages.with_graph(with_gradients(model.stages.elaborated, "loss")))
+    assert shown.report()["predicted"]["memory"]["optimizer"] == 2 * before["layer.w"].nbytes
 
 
 def test_a_loss_whose_gradient_reaches_no_param_is_refused():

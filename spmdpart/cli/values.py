@@ -46,12 +46,15 @@ def check_destination(path: Path | None, coming: str | None = None) -> None:
 
 def gather_values(model: Model, args: Namespace) -> tuple[dict[str, Any], list[str]]:
     """Every argument of the model on its devices, and the names of those that were made up."""
+    from spmdpart.runtime.arrays import host_array
     from spmdpart.runtime.devices import require_peak
     from spmdpart.runtime.files import read_arrays
+    from spmdpart.runtime.ids import check_ids
     from spmdpart.runtime.samples import sample
 
     require_peak(model.mesh, model.stages)
     values: dict[str, Any] = {}
+    given = {}
     for name, file in args.input:
         arrays = read_arrays(file, name)
         if name not in arrays:
@@ -59,14 +62,16 @@ def gather_values(model: Model, args: Namespace) -> tuple[dict[str, Any], list[s
                 f"{file} has no array called {name}", help=suggestion(name, arrays) or f"it has {', '.join(arrays)}"
             )
         values |= _placed(model, file, [(name, arrays[name])])
+        given[name] = host_array(model.inputs[name], arrays[name])
     if args.weights:
         values = read_weights(model, args.weights, given=values) | values
     graph = model.stages.elaborated
     missing = [port for port in graph.inputs if port.name not in values]
     fresh = model.init(args.seed) if any(port.initializer for port in missing) else {}
     values |= {port.name: fresh[port.name] for port in missing if port.initializer}
-    values |= model.place({port.name: sample(graph, port, args.seed) for port in missing if not port.initializer})
-    return values, [port.name for port in missing]
+    made_up = {port.name: sample(graph, port, args.seed) for port in missing if not port.initializer}
+    check_ids(graph, given | made_up, made_up=made_up)
+    return values | model.place(made_up), [port.name for port in missing]
 
 
 def read_weights(model: Model, path: str, given: Iterable[str] = ()) -> dict[str, Any]:

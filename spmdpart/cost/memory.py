@@ -60,7 +60,7 @@ class Timeline:
         self._fused = fused_values(graph)
         # The buffers that a reader of each value touches: its own, or else those that it is computed from.
         self._reads: dict[Value, set[Buffer]] = {}
-        trained = {port.follows for port in graph.outputs}
+        trained = {port.follows for port in graph.outputs if not port.is_frozen}
         for port in graph.inputs:
             self._hold(port.value, port.name, port.span, "weights" if port.kind == "param" else "activations")
             bytes = port.value.type.size * optimizer_bytes(port.type.dtype, optimizer_state)

@@ -64,8 +64,3 @@ class Batches:
     def _batch(self, rows: Rows, number: int) -> Arrays:
         seed = np.array(zlib.crc32(f"{self.seed} {number}".encode()) >> 1, np.int32)
         return {"seed": seed} | self.examples.fixed | {name: array[rows] for name, array in self.examples.rows.items()}
-
-
-def label_count(batch: Arrays, size: int) -> int:
-    """What the batch's mean loss is over: the true entries of `mask`, or else its `size` examples."""
-    return int(np.count_nonzero(batch["mask"])) if "mask" in batch else size

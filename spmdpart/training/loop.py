@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from spmdpart.ir.source import Error
-from spmdpart.training.batches import Batches, label_count
+from spmdpart.training.batches import Batches
 from spmdpart.training.checkpoints import holds, weight_types
 from spmdpart.training.examples import Arrays
 from spmdpart.training.folder import RunFolder
@@ -75,10 +75,9 @@ class Run:
                 arguments = self.trainer.arguments(upcoming, self.step, stop)
                 self.state, result = self.trainer.compiled(self.state, *arguments)
                 self.step, self.position = self.step + 1, self.position + len(upcoming) * self.batches.size
-                tokens = sum(label_count(batch, self.batches.size) for batch in upcoming)
                 upcoming = self._microbatches()  # while the devices work
                 result = jax.device_get(result)
-                entry, self.is_stopped = self._entry(result, tokens, time.perf_counter() - clock), bool(result.stops)
+                entry, self.is_stopped = self._entry(result, time.perf_counter() - clock), bool(result.stops)
                 for what, value in {"loss": entry["loss"], "gradient's norm": entry["gradient_norm"]}.items():
                     if not math.isfinite(value):
                         report(entry)
@@ -94,7 +93,8 @@ class Run:
     def _microbatches(self) -> list[Arrays]:
         return [self.batches.at(self.position + i * self.batches.size) for i in range(self.trainer.settings.accumulate)]
 
-    def _entry(self, result: Result, tokens: int, seconds: float) -> Entry:
+    def _entry(self, result: Result, seconds: float) -> Entry:
+        tokens = int(result.tokens)
         outputs = {name: np.asarray(value).tolist() for name, value in result.outputs.items()}
         own = {
             "step": self.step,

@@ -16,7 +16,6 @@ from spmdpart.ir.source import Error
 from spmdpart.model import Model
 from spmdpart.passes.accumulate import accumulate
 from spmdpart.passes.derive import gradient_name, with_gradients
-from spmdpart.passes.frozen import trained_params
 from spmdpart.passes.tokens import TOKENS, with_tokens
 from spmdpart.report import too_large
 from spmdpart.runtime.devices import require_peak
@@ -52,10 +51,10 @@ class Trainer:
         if not any(port.follows for port in graph.outputs):
             raise Error("the program has no float param to train", help="declare its weights with `param`")
         reported = {port.name: port for port in _reported(graph, settings.loss)}
-        if not (trained := trained_params(forward.stages.elaborated, reported[settings.loss].value)):
+        updates = [port for port in graph.outputs if _is_update(port) and not port.is_frozen]
+        if not any(port.follows for port in updates):
             fix = "make it depend on a param, and not only through stop_gradient or integers"
             raise Error(f"the gradient of {settings.loss} reaches no param", reported[settings.loss].span, help=fix)
-        updates = [port for port in graph.outputs if port.kind == "state" or port.follows in trained]
         graph = replace(graph, outputs=(*reported.values(), *updates))
         graph = with_tokens(graph, reported[settings.loss].value, settings.accumulate)
         graph = accumulate(graph, settings.accumulate) if settings.accumulate > 1 else graph

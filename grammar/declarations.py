@@ -1,5 +1,6 @@
 """The statements that make a program's interface: mesh, const, input, param, state and output."""
 
+from dataclasses import replace
 from typing import Literal
 
 from spmdpart.grammar.checkpoints import stored_names
@@ -157,7 +158,7 @@ class Declarations(Evaluator):
             raise Error(f"only a param can come from a checkpoint, and {name} is not one", help="remove the from")
         names = stored and self.at(stored.span, stored_names, self.evaluate(stored), type, loops, self._name)
         port = Port(dotted, kind, Value(stack, dotted), stack, pin, self.b.origin.span, initializer, checkpoint=names)
-        value = self._add_input(port).value
+        value = self._add_input(replace(port, size_names=_size_names(written, stack.rank))).value
         self.b.names[dotted] = value
         if kind == "state":
             value = self._enter_loops(dotted, value)
@@ -236,3 +237,10 @@ class Declarations(Evaluator):
         self.b.outputs[name] = Port(
             name, "output", value, value.type, pin if given is None else given, self.b.origin.span
         )
+
+
+def _size_names(written: Syntax, rank: int) -> tuple[str | None, ...]:
+    """From the right, since a loop adds a leading dimension to its params."""
+    sizes = written.parts[1:] if written.kind == "index" else ()
+    names = [size.parts[0] if size.kind == "name" else None for size in sizes]
+    return tuple([None] * rank + names)[len(names) :]

@@ -19,7 +19,7 @@ from spmdpart.passes.pipeline import schedules
 from spmdpart.passes.prune import prune
 
 
-def accumulate(graph: Graph, count: int) -> Graph:
+def accumulate(graph: Graph, count: int, larger: Graph | None = None) -> Graph:
     """Give each input a leading dimension of `count`, and loop over it. Gradients come out in f32.
 
     loss = sum(f(x, w)) / sum(mask); g = grad(loss, w)
@@ -32,8 +32,8 @@ def accumulate(graph: Graph, count: int) -> Graph:
     for the step's, which is exact if the loss is linear in them. The totals are carries, so the planner leaves their
     sums over devices pending until the loop ends.
 
-    A constant that divides a sum over the batch grows with `count` if it equals a number of the batch's entries, as
-    in `mean(x)` or `sum(x) / B`. All other constants stay as they are.
+    A constant that divides a sum over the batch grows with `count` if it counts the batch's entries, as in `mean(x)`
+    or `sum(x) / B`. `larger`, the same program with a larger batch, shows which do. Other constants stay as they are.
 
     What would take a second forward pass, or has no meaning across batches, stays with each batch:
 
@@ -44,11 +44,11 @@ def accumulate(graph: Graph, count: int) -> Graph:
     - State that is made of rows passes from batch to batch, with the counters that it follows. In outputs that are
       made of rows, floats are averaged and integers are added up.
     """
-    return _Accumulation(mark_interleaved(prune(graph), schedules(graph)), count).build()
+    return _Accumulation(mark_interleaved(prune(graph), schedules(graph)), count, larger).build()
 
 
 class _Accumulation:
-    def __init__(self, graph: Graph, count: int) -> None:
+    def __init__(self, graph: Graph, count: int, larger: Graph | None) -> None:
         self.b, self.graph, self.count = Builder(), graph, count
         self.gradients = [port for port in graph.outputs if port.follows]
         self.results = [port for port in graph.outputs if not port.follows]
@@ -56,7 +56,7 @@ class _Accumulation:
         self.forward = tuple(leading_to([*losses, *(port.value for port in self.results)], graph.nodes))
         self.backward = [*filterfalse(set(self.forward).__contains__, graph.nodes)]
         forward = replace(graph, nodes=self.forward, outputs=tuple(self.results))
-        self.statistics = BatchStatistics(forward, {port.follows for port in self.gradients if port.follows})
+        self.statistics = BatchStatistics(forward, {port.follows for port in self.gradients if port.follows}, larger)
         self.inputs = tuple(_stacked(port, count) if port.kind == "input" else port for port in graph.inputs)
         self.stacks = {old.value: new.value for old, new in zip(graph.inputs, self.inputs) if old.kind == "input"}
         self.totals: dict[Value, Value] = {}
@@ -208,7 +208,8 @@ class _FromTotals(Rewriter):
 
 def _stacked(port: Port, count: int) -> Port:
     type = TensorType(port.type.dtype, (count, *port.type.shape))
-    return replace(port, value=Value(type, port.name), type=type, pin=((), *(port.pin or [None] * port.type.rank)))
+    pin, size_names = ((), *(port.pin or [None] * port.type.rank)), (None, *port.size_names)
+    return replace(port, value=Value(type, port.name), type=type, pin=pin, size_names=size_names)
 
 
 def _restacked(b: Builder, port: Port, x: Value, by_stage: bool) -> Value:

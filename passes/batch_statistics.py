@@ -9,13 +9,13 @@ rows with no known dimension.
 """
 
 import math
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import reduce
 from itertools import accumulate, combinations
 from operator import mul
 from typing import Literal, NamedTuple
 
-from spmdpart.ir.graph import Graph, Node, Port, Value
+from spmdpart.ir.graph import Graph, Node, Port, Value, walk
 from spmdpart.ir.ops.constants import Constant
 from spmdpart.ir.ops.control import Grad, Scan
 from spmdpart.ir.ops.einsum import Einsum
@@ -24,6 +24,7 @@ from spmdpart.ir.ops.indexing import ScatterAdd
 from spmdpart.ir.ops.reduce import Reduce
 from spmdpart.ir.ops.shape import Broadcast, Reshape
 from spmdpart.ir.order import leading_to
+from spmdpart.ir.source import Span
 from spmdpart.ir.types import BOOL, Shape
 
 Combiner = Literal["sum", "mean", "max", "min"]
@@ -70,7 +71,7 @@ class BatchStatistics:
     `sequential` names the state that is made of rows, and the counters that it follows.
     """
 
-    def __init__(self, graph: Graph, trained: Collection[str] = ()) -> None:
+    def __init__(self, graph: Graph, trained: Collection[str] = (), larger: Graph | None = None) -> None:
         self.of: dict[Value, Dependence] = {}
         self.combiners: dict[Value, Combiner] = {}
         self.means: set[Value] = set()
@@ -78,6 +79,9 @@ class BatchStatistics:
         self._producers = graph.producers
         self._shapes: set[Shape] = set()
         self._counts: set[int] = set()
+        self._fixed = None  # the uses of constants that a larger batch leaves as they are
+        if larger:
+            self._fixed = {use for node, _ in walk(larger.nodes) for use in _constant_uses(larger.producers, node)}
         batched = batched_inputs(graph.inputs)
         self.size = batched[0].type.shape[0] if batched else 1
         while True:
@@ -217,10 +221,10 @@ class BatchStatistics:
         return isinstance(node.op, Reduce) and producer is not None and self._divides_by_count(producer)
 
     def _divides_by_count(self, node: Node) -> bool:
-        """A graph does not say where a constant came from, so one that equals a count of entries is taken for it."""
         if node.op.name == "mul" and node.outputs[0].dtype.is_float:
-            inverses = [1 / number for number in map(self._number, node.inputs) if number and 1e-12 < number < 1]
-            is_inverse = any(math.isclose(x, round(x), rel_tol=1e-6) and round(x) in self._counts for x in inverses)
+            is_inverse = any(
+                0 < x < 1 and self._is_count(node, x, 1 / x) for *_, x in _constant_uses(self._producers, node)
+            )
             # In sum(x) / (sum(y) * B) * sum(z), it shows only here that B was a count.
             ratios = [x for x in node.inputs if self.of[x].reductions and not self.of[x].degree and x not in self.means]
             return is_inverse or any(self._divides_by_count(self._producers[x]) for x in ratios if x in self._producers)
@@ -230,24 +234,45 @@ class BatchStatistics:
         summing = self._producers.get(total)
         if summing and summing.op.name == "sum" and self._number(divisor) == _summed_entries(summing):
             return total in self.combiners  # this is `mean`, over the batch or over something else
-        return self._has_count(divisor)
+        return self._has_count(node, divisor)
 
-    def _has_count(self, divisor: Value) -> bool:
-        """Twice a count is one too, as in a squared error over 2 * B."""
+    def _has_count(self, user: Node, divisor: Value) -> bool:
         if (number := self._number(divisor)) is not None:
-            return number in self._counts or (self.size > 1 and number / 2 in self._counts)
+            return self._is_count(user, number, number)
         node = self._producers.get(divisor)
-        return node is not None and node.op.name in ("mul", "cast") and any(map(self._has_count, node.inputs))
+        return (
+            node is not None and node.op.name in ("mul", "cast") and any(self._has_count(node, x) for x in node.inputs)
+        )
+
+    def _is_count(self, user: Node, constant: float, divisor: float) -> bool:
+        """Whether a constant follows the batch's size.
+
+        If the program writes that size as a number, nothing can tell. Then a divisor that equals a count of the batch's
+        entries is taken for one, and so is twice that, as in a squared error over 2 * B.
+        """
+        if self._fixed is not None:
+            return (user.op.name, user.origin.span, constant) not in self._fixed
+        counts = (divisor, divisor / 2) if self.size > 1 and constant > 1 else (divisor,)
+        return any(x < 1e12 and math.isclose(x, round(x), rel_tol=1e-6) and round(x) in self._counts for x in counts)
 
     def _number(self, value: Value) -> float | None:
-        """The value of a constant, which may have been cast, or kept from zero with `maximum`."""
-        node = self._producers.get(value)
-        if node and isinstance(node.op, Constant):
-            return node.op.value
-        if node and (isinstance(node.op, Cast) or node.op.name == "maximum"):
-            numbers = [number for number in map(self._number, node.inputs) if number is not None]
-            return max(numbers) if len(numbers) == len(node.inputs) else None
-        return None
+        return _number(self._producers, value)
+
+
+def _constant_uses(producers: Mapping[Value, Node], node: Node) -> list[tuple[str, Span | None, float]]:
+    numbers = (_number(producers, value) for value in node.inputs)
+    return [(node.op.name, node.origin.span, number) for number in numbers if number is not None]
+
+
+def _number(producers: Mapping[Value, Node], value: Value) -> float | None:
+    """The value of a constant, which may have been cast, or kept from zero with `maximum`."""
+    node = producers.get(value)
+    if node and isinstance(node.op, Constant):
+        return node.op.value
+    if node and (isinstance(node.op, Cast) or node.op.name == "maximum"):
+        numbers = [number for x in node.inputs if (number := _number(producers, x)) is not None]
+        return max(numbers) if len(numbers) == len(node.inputs) else None
+    return None
 
 
 def _summed_entries(node: Node) -> int:

@@ -87,10 +87,5 @@ def annotator(site: Site) -> str | None:
 
 def size_label(annotation: Site, axis: str) -> str | None:
     """The const by which a declaration gives the size that `axis` splits: E, for `w: f32[E, M] on [axis, _]`."""
-    declared = re.search(r":\s*\w+\[([^][()]*)\]", quoted(annotation.origin.span)) if annotation.is_port else None
-    sizes = declared[1].split(",") if declared else []
-    # From the right, since a loop adds a leading dimension to its params.
-    for size, axes in zip(reversed(sizes), reversed(annotation.signature.pin or ())):
-        if axes and axis in axes and size.strip().isidentifier():
-            return size.strip()
-    return None
+    sizes = zip(annotation.size_names, annotation.signature.pin or ())
+    return next((name for name, axes in sizes if axes and axis in axes), None)

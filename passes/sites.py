@@ -67,6 +67,7 @@ class Site:
     times: int
     origin: Origin
     name: str
+    size_names: Sequence[str | None] = ()
 
     @property
     def role(self) -> Role:
@@ -151,7 +152,18 @@ class Sites:
 
     def _add_port(self, port: Port, outputs: list[Port], defines: list[Value]) -> None:
         uses = [output.value for output in outputs]
-        self._add((*defines, port)[0], port.kind, uses, defines, 1, Origin(port.span), port.name, None, port.pin)
+        self._add(
+            (*defines, port)[0],
+            port.kind,
+            uses,
+            defines,
+            1,
+            Origin(port.span),
+            port.name,
+            None,
+            port.pin,
+            port.size_names,
+        )
         self.outputs |= {output.name: (self.all[-1], position) for position, output in enumerate(outputs)}
 
     def _add(
@@ -165,11 +177,12 @@ class Sites:
         name: str,
         op: Op | None = None,
         pin: Pin | None = None,
+        size_names: Sequence[str | None] = (),
     ) -> None:
         self._add_inputs(uses)
         signature = Signature(role, op, tuple(v.type for v in uses), tuple(v.type for v in defines), pin)
         signature = self._signatures.setdefault(signature, signature)
-        site = Site(key, signature, tuple(uses), tuple(defines), times, origin, name)
+        site = Site(key, signature, tuple(uses), tuple(defines), times, origin, name, size_names)
         self.all.append(site)
         for position, value in enumerate(defines):
             self.makers[value], self.times[value] = (site, position), times

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypedDict, Unpack
@@ -48,7 +48,10 @@ def build(source: Source, directory: Path | None, options: Options) -> Model:
     stages = Stages.fitted(graph_of(source, directory, options), target)
     if target.memory and stages.overflow:
         raise too_large(stages)
-    return Model(stages, None if isinstance(mesh, Mapping) else mesh)
+    model = Model(stages, None if isinstance(mesh, Mapping) else mesh)
+    given = options.get("consts") or {}
+    model.with_consts = lambda consts: graph_of(source, directory, options | {"consts": {**given, **consts}})
+    return model
 
 
 def target_of(options: Options) -> Target:
@@ -84,6 +87,7 @@ class Model:
 
     def __init__(self, stages: Stages, devices: jax.sharding.Mesh | None = None) -> None:
         self.stages, self._devices = stages, devices
+        self.with_consts: Callable[[Mapping[str, object]], Graph] | None = None  # if it was compiled from text
         if devices is None and "jax" in sys.modules:
             from spmdpart.runtime.devices import request_fake_devices
 

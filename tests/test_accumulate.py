@@ -68,6 +68,10 @@ LOSSES = {
         None,
     ),
     "sum(e) * (1 / (B * 5)) + sum(mean(e, axis=1))": (lambda e, ids, valid, w: e.mean() + e.mean(1).sum(), None),
+    "0.25 * sum(e) + sum(e * e) / 4 + sum(e) / (2 * B)": (
+        lambda e, ids, valid, w: (e + e * e).sum() / 4 + e.sum() / (2 * len(e)),
+        None,
+    ),
     "mean(sum(h * h, axis=0))": (lambda e, ids, valid, w: e.sum() / 20, None),
     "sum(where(ids >= 0, e, 0)) / sum(ids >= 0) + sum(e * e * valid) / maximum(sum(valid), 1)": (
         lambda e, ids, valid, w: e[ids >= 0].mean() + (e * e)[valid].mean(),
@@ -103,6 +107,13 @@ def test_a_loss_and_its_gradient_are_those_of_one_large_batch(loss, size):
     value, gradient = jax.value_and_grad(reference)(weights["w"])
     assert_close(found, {"loss": value, "held out": value, "grad:w": gradient})
     assert tokens is None or found["tokens"] == tokens(large["ids"], large["valid"])
+
+
+def test_a_batch_whose_size_is_written_as_a_number_has_its_means_too():
+    large, text = data(4), HEAD.replace("[B,", "[4,") + "output loss = mean(e) + sum(e * e) / 4 + 0.01 * sum(e)"
+    found, weights = step(spmdpart.compile(text), cut(large))
+    e = energies(weights["w"], large["x"])
+    assert_close(found, {"loss": e.mean() + (e * e).sum() / len(e) + 0.01 * e.sum()})
 
 
 @pytest.mark.parametrize("size", [1, 4])

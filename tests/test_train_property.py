@@ -73,6 +73,7 @@ def draw_job(seed):
     microbatches = draw.randint(1, 3)
     consts = {"microbatches": microbatches, "B": microbatches * draw.randint(1, 3), "L": draw.randint(1, 5)}
     consts |= {name: draw.random() < 0.5 for name in ("remat", "fsdp", "plain_sum")}
+    consts["virtual"] = draw.choice([1, 2, 2])
     return mesh, consts, draw.randint(1, 3), seed
 
 

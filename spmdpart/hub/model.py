@@ -23,6 +23,7 @@ class PretrainedModel(Model):
         source, directory = checkpoint.source(program)
         built = build(source, directory, options)
         super().__init__(built.stages, built._devices)
+        self.with_consts = built.with_consts
         self.checkpoint, self._config, self._is_bundled = checkpoint, source.config, program is None
 
     def init(self, seed: int = 0) -> dict[str, Any]:

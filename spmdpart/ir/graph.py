@@ -117,6 +117,7 @@ class Port:
     initializer: Initializer | None = None
     layout: Layout | None = None
     follows: str | None = None  # for an output: the input whose layout it must share
+    size_names: tuple[str | None, ...] = ()  # for each dimension, the const that its declaration names
     is_frozen: bool = False  # for a gradient: it is zero, since the loss's does not reach that param
     checkpoint: object = None  # where a checkpoint keeps this param
     interleaving: Schedule | None = None  # the pipeline in whose stage order the leading dimension is stored

@@ -38,6 +38,7 @@ def index_bound(graph: Graph, port: Port) -> int | None:
             table = node.inputs[0] if isinstance(node.op, Gather | Scatter) else node.outputs[0]
             indices = node.inputs[-len(node.op.addressed) :]
             bounds += [table.shape[dim] for dim, index in zip(node.op.addressed, indices) if index in derived]
+            derived.update(node.outputs if node.inputs[0] in derived else ())
         elif node.op in _SHRINKING:
             continue
         elif not derived.isdisjoint(node.inputs) and all(not value.dtype.is_float for value in node.inputs):

@@ -14,7 +14,7 @@ from typing import Any, TypeAlias
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
-from etils import epath  # type: ignore[import-untyped]
+from etils import epath
 
 from spmdpart.ir.source import Error
 from spmdpart.runtime.hosts import is_first, meet, on_each, on_first

@@ -1,6 +1,7 @@
 """A model's training step, optimiser included, as one compiled function that updates its buffers in place."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from spmdpart.ir.graph import Graph, Port
 from spmdpart.ir.source import Error
 from spmdpart.model import Model
 from spmdpart.passes.accumulate import accumulate
+from spmdpart.passes.batch_statistics import batched_inputs
 from spmdpart.passes.derive import gradient_name, with_gradients
 from spmdpart.passes.tokens import TOKENS, with_tokens
 from spmdpart.report import too_large
@@ -57,7 +59,9 @@ class Trainer:
             raise Error(f"the gradient of {settings.loss} reaches no param", reported[settings.loss].span, help=fix)
         graph = replace(graph, outputs=(*reported.values(), *updates))
         graph = with_tokens(graph, reported[settings.loss].value, settings.accumulate)
-        graph = accumulate(graph, settings.accumulate) if settings.accumulate > 1 else graph
+        graph = (
+            accumulate(graph, settings.accumulate, _with_larger_batch(forward)) if settings.accumulate > 1 else graph
+        )
         stages = forward.stages.with_graph(graph)
         if stages.target.memory and stages.overflow:
             raise too_large(stages)
@@ -114,7 +118,8 @@ class Trainer:
             for port in graph.inputs
         )
         outputs = tuple(p for p in _reported(graph, self.settings.loss) if p.type.dtype.is_float and not p.type.rank)
-        stages = self._evaluated.stages.with_graph(accumulate(replace(graph, inputs=inputs, outputs=outputs), count))
+        graph = accumulate(replace(graph, inputs=inputs, outputs=outputs), count, _with_larger_batch(self._evaluated))
+        stages = self._evaluated.stages.with_graph(graph)
         model = Model(stages, self.model.mesh)
         return model, jax.jit(lambda values: model(**values))
 
@@ -129,6 +134,15 @@ def _reported(graph: Graph, loss: str) -> list[Port]:
     if loss not in ports:
         ports[loss] = Port(loss, "output", graph.names[loss], graph.names[loss].type)
     return [replace(port, pin=((),) * port.type.rank) for port in ports.values()]
+
+
+def _with_larger_batch(model: Model) -> Graph | None:
+    """The program with twice the batch, if a const gives that size."""
+    for port in batched_inputs(model.stages.elaborated.inputs):
+        if model.with_consts and (name := port.size_names[0]):
+            with suppress(Error):  # the name is no const, or the program takes only this size
+                return model.with_consts({name: 2 * port.type.shape[0]})
+    return None
 
 
 def _stacked(batches: Sequence[Arrays]) -> Arrays:

@@ -24,7 +24,6 @@ from spmdpart.ir.ops.indexing import ScatterAdd
 from spmdpart.ir.ops.reduce import Reduce
 from spmdpart.ir.ops.shape import Broadcast, Reshape
 from spmdpart.ir.order import leading_to
-from spmdpart.ir.source import Span
 from spmdpart.ir.types import BOOL, Shape
 
 Combiner = Literal["sum", "mean", "max", "min"]
@@ -251,7 +250,7 @@ class BatchStatistics:
         entries is taken for one, and so is twice that, as in a squared error over 2 * B.
         """
         if self._fixed is not None:
-            return (user.op.name, user.origin.span, constant) not in self._fixed
+            return (user.op.name, str(user.origin.span), constant) not in self._fixed
         counts = (divisor, divisor / 2) if self.size > 1 and constant > 1 else (divisor,)
         return any(x < 1e12 and math.isclose(x, round(x), rel_tol=1e-6) and round(x) in self._counts for x in counts)
 
@@ -259,9 +258,10 @@ class BatchStatistics:
         return _number(self._producers, value)
 
 
-def _constant_uses(producers: Mapping[Value, Node], node: Node) -> list[tuple[str, Span | None, float]]:
+def _constant_uses(producers: Mapping[Value, Node], node: Node) -> list[tuple[str, str, float]]:
+    """A place is given as text, since each elaboration reads an imported file anew."""
     numbers = (_number(producers, value) for value in node.inputs)
-    return [(node.op.name, node.origin.span, number) for number in numbers if number is not None]
+    return [(node.op.name, str(node.origin.span), number) for number in numbers if number is not None]
 
 
 def _number(producers: Mapping[Value, Node], value: Value) -> float | None:

@@ -109,6 +109,14 @@ def test_a_loss_and_its_gradient_are_those_of_one_large_batch(loss, size):
     assert tokens is None or found["tokens"] == tokens(large["ids"], large["valid"])
 
 
+def test_a_constant_in_an_imported_file_is_not_taken_for_a_count(tmp_path):
+    (tmp_path / "terms.spmd").write_text("def penalty(e) { return 0.25 * sum(e) + mean(e) }")
+    (tmp_path / "main.spmd").write_text(f"{HEAD}import terms\noutput loss = terms.penalty(e)")
+    found, weights = step(spmdpart.load(tmp_path / "main.spmd"), cut(large := data(4)))
+    e = energies(weights["w"], large["x"])
+    assert_close(found, {"loss": e.sum() / 4 + e.mean()})
+
+
 def test_a_batch_whose_size_is_written_as_a_number_has_its_means_too():
     large, text = data(4), HEAD.replace("[B,", "[4,") + "output loss = mean(e) + sum(e * e) / 4 + 0.01 * sum(e)"
     found, weights = step(spmdpart.compile(text), cut(large))

@@ -16,7 +16,7 @@ from pathlib import Path
 
 import numpy as np
 
-from spmdpart.loading import find_checkpoint, load
+from spmdpart.hub.loading import find_checkpoint, load
 
 CONTENDERS = [
     "spmdpart f32",

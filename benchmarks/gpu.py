@@ -23,8 +23,8 @@ import jax.numpy as jnp
 from jax import lax
 
 import spmdpart
+from spmdpart.compiler.program import FUSED_KERNELS
 from spmdpart.kernels.devices import multiprocessors, on_hopper
-from spmdpart.passes.fuse import SWITCH
 
 
 class Layer(NamedTuple):
@@ -79,7 +79,7 @@ def ours(case, fused):
     """The forward pass and the training step, each compiled as one program."""
     declared = "".join(f"param {name}: bf16{list(shape)}\n" for name, shape in case.shapes.items())
     text = declared + PROGRAMS[type(case)].format(**case._asdict())
-    os.environ[SWITCH] = str(int(fused))
+    os.environ[FUSED_KERNELS] = str(int(fused))
     forward = spmdpart.compile(f"{text}\noutput result = y")
     training = spmdpart.compile(f"{text}\noutput loss = sum(cast(y, f32) ** 2)", grad="loss")
     assert all(("on_hopper()" in model.emit()) == fused for model in (forward, training))

@@ -13,7 +13,7 @@ import time
 from pathlib import Path
 
 import spmdpart
-from spmdpart.cost.plans import find_plans
+from spmdpart.hub.loading import find_plans
 from spmdpart.ir.graph import walk
 
 UNROLLED = """
@@ -66,16 +66,14 @@ output loss = nn.cross_entropy(nn.unembed(unembedding, nn.rms_norm(h) as norm), 
 
 
 def planning(text, **options):
-    stages = spmdpart.compile(text, grad="loss", **options).stages
-    ops = sum(1 for _ in walk(stages.differentiated.nodes))
-    start = time.process_time()
-    _ = stages.final
+    model, start = spmdpart.compile(text, grad="loss", **options), time.process_time()
+    ops = sum(1 for _ in walk(model.compiled.plan.graph.nodes))
     return {"ops": ops, "seconds": time.process_time() - start}
 
 
 def unrolled(ops):
     def count(layers):
-        return len(spmdpart.compile(UNROLLED, grad="loss", consts={"L": layers}).stages.differentiated.nodes)
+        return len(spmdpart.compile(UNROLLED, grad="loss", consts={"L": layers}).compiled.plan.graph.nodes)
 
     return planning(UNROLLED, consts={"L": round(ops / (count(2) - count(1)))})
 

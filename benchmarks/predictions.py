@@ -15,13 +15,13 @@ import jax
 import numpy as np
 
 import spmdpart
-from spmdpart.cost.calibration import calibrate
-from spmdpart.cost.profile import load_hardware
-from spmdpart.cost.timing import added, node_times, step_time
 from spmdpart.grammar.elaborate import constant_expression
 from spmdpart.ir.graph import walk
 from spmdpart.ir.layout import Mesh
 from spmdpart.ir.op import Transfer
+from spmdpart.machine.profile import load_hardware
+from spmdpart.machine.timing import added, node_times, step_time
+from spmdpart.runtime.calibration import calibrate
 from spmdpart.runtime.samples import sample
 
 DEEP = """
@@ -138,7 +138,7 @@ def compare_memory():
 
 
 def measured_seconds(model):
-    graph = model.stages.elaborated
+    graph = model.program.graph
     values = model.place({port.name: sample(graph, port, 0) for port in graph.inputs if port.kind == "input"})
     values |= model.init(seed=0)
     times = []
@@ -157,7 +157,7 @@ def compare_times():
         hardware = load_hardware(path)
     pairs = []
     for name, model in models():
-        pairs.append((step_time(model.stages.final, hardware).total, measured_seconds(model)))
+        pairs.append((step_time(model.compiled.final, hardware).total, measured_seconds(model)))
         print(f"{name:24} predicted {pairs[-1][0] * 1e3:8.2f} ms  measured {pairs[-1][1] * 1e3:8.2f} ms", flush=True)
     ranks = np.array(pairs).argsort(axis=0).argsort(axis=0)
     print(f"Spearman's rank correlation over {len(pairs)} programs: {np.corrcoef(ranks.T)[0, 1]:.2f}")
@@ -178,7 +178,7 @@ def predict_gshard():
         )
         print(f"AllToAll of {size / 1e6:.0f} MB: {few * 1e3:.3f} ms on 16 cores, {many * 1e3:.3f} ms on 2048")
     for experts in (128, 512, 2048):
-        final = gshard(experts, 12, 2 * experts).stages.final
+        final = gshard(experts, 12, 2 * experts).compiled.final
         encoder = max((node for node in final.nodes if node.op.block), key=lambda node: node.op.trips)
         times = node_times(final, hardware)
         pair = added([times[node] for node, _ in walk([encoder]) if node in times])

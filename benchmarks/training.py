@@ -18,8 +18,8 @@ import optax
 from jax.sharding import PartitionSpec as P
 
 import spmdpart
-from spmdpart.training.settings import Phase, Settings
-from spmdpart.training.trainer import Trainer
+from spmdpart.train.settings import Phase, Settings
+from spmdpart.train.trainer import Trainer
 
 SIZES = {
     "gshard": {"S": 1024, "V": 1024, "L": 4, "M": 256, "H": 1024, "E": 16, "heads": 4, "head_size": 64},

@@ -5,9 +5,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from spmdpart.base.errors import Error
+from spmdpart.base.spans import Source
 from spmdpart.grammar.draft import Config, Repeat
 from spmdpart.grammar.values import expected, is_integer, leaves
-from spmdpart.ir.source import Error, Source
 from spmdpart.ir.types import TensorType
 
 

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Literal
 
+from spmdpart.base.errors import Error
 from spmdpart.grammar.checkpoints import stored_names
 from spmdpart.grammar.draft import Step, check_shape
 from spmdpart.grammar.expressions import Evaluator
@@ -16,7 +17,6 @@ from spmdpart.grammar.values import Axis, Operand, Tensor, describe, expected, l
 from spmdpart.ir.graph import Initializer, Port, Value
 from spmdpart.ir.layout import Mesh, Pin
 from spmdpart.ir.ops.control import Shard
-from spmdpart.ir.source import Error
 from spmdpart.ir.types import TensorType
 
 PRELUDE = "prelude"

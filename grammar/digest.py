@@ -3,8 +3,8 @@
 import hashlib
 from pathlib import Path
 
+from spmdpart.base.spans import Source
 from spmdpart.grammar.parser import Syntax, parse, read_source
-from spmdpart.ir.source import Source
 
 # Which part of these statements is the layout after `on`.
 LAYOUT_PART = {"declare": 3, "output": 1}

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from spmdpart.base.errors import Error
 from spmdpart.grammar.limits import MAX_DIMENSION, MAX_OPERATIONS, MAX_RANK, MAX_TENSOR_SIZE
 from spmdpart.ir.builder import Builder
 from spmdpart.ir.graph import Port, Value
@@ -12,7 +13,6 @@ from spmdpart.ir.layout import Axes
 from spmdpart.ir.op import Op
 from spmdpart.ir.ops.control import Distinct, Pipeline
 from spmdpart.ir.scopes import Loop
-from spmdpart.ir.source import Error
 from spmdpart.ir.types import Shape, TensorType
 
 

@@ -9,6 +9,8 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
+from spmdpart.base.errors import Error
+from spmdpart.base.spans import Source, Span
 from spmdpart.grammar.checkpoints import ConfiguredSource
 from spmdpart.grammar.draft import Draft
 from spmdpart.grammar.overrides import Deferred, Overrides
@@ -18,7 +20,6 @@ from spmdpart.grammar.statements import Interpreter
 from spmdpart.ir.graph import Graph
 from spmdpart.ir.layout import Mesh
 from spmdpart.ir.ops.control import Distinct, Grad, Shard
-from spmdpart.ir.source import Error, Source, Span
 from spmdpart.ir.types import DType
 
 

@@ -4,6 +4,8 @@ from collections.abc import Callable, Container, Mapping
 from itertools import count
 from typing import Any
 
+from spmdpart.base.errors import Error, suggestion
+from spmdpart.base.spans import Span
 from spmdpart.grammar.draft import Draft, Step, check_shape
 from spmdpart.grammar.functions import BUILTINS
 from spmdpart.grammar.functions.indexing import subscript
@@ -28,7 +30,6 @@ from spmdpart.grammar.values import (
 )
 from spmdpart.ir.graph import Origin
 from spmdpart.ir.ops.control import Distinct
-from spmdpart.ir.source import Error, Span, suggestion
 from spmdpart.ir.types import DType, TensorType
 
 PREDEFINED: dict[str, object] = {**BUILTINS, **{dtype.value: dtype for dtype in DType}, "_": []}

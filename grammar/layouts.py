@@ -1,11 +1,11 @@
 """From the lists that a program writes as layouts to the IR's pins."""
 
+from spmdpart.base.errors import Error
 from spmdpart.grammar.values import OPEN, Axis, expected, leaves
 from spmdpart.ir.builder import Builder
 from spmdpart.ir.graph import Value
 from spmdpart.ir.layout import Axes, Pin, format_pin
 from spmdpart.ir.ops.control import Shard
-from spmdpart.ir.source import Error
 from spmdpart.ir.types import TensorType
 
 

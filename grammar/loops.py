@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from itertools import count
 from typing import Any, NamedTuple
 
+from spmdpart.base.errors import Error, suggestion
 from spmdpart.grammar.declarations import Declarations
 from spmdpart.grammar.draft import Repeat, Step, check_shape
 from spmdpart.grammar.limits import MAX_PIPELINE_OPTION
@@ -18,7 +19,6 @@ from spmdpart.grammar.scope import File
 from spmdpart.grammar.values import OPEN, Axis, Operand, Unavailable, describe, expected, is_integer
 from spmdpart.ir.graph import Value
 from spmdpart.ir.ops.control import Pipeline
-from spmdpart.ir.source import Error, suggestion
 from spmdpart.ir.types import Shape, TensorType
 
 

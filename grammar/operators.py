@@ -4,13 +4,13 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+from spmdpart.base.errors import Error
 from spmdpart.grammar.functions.contraction import matmul
 from spmdpart.grammar.limits import MAX_INTEGER_BITS, MAX_LENGTH
 from spmdpart.grammar.promotion import Kind, as_operand, common_kind, convert, kind_of
 from spmdpart.grammar.values import Operand, Tensor, checked, describe, expected, too_large, too_long
 from spmdpart.ir.builder import Builder
 from spmdpart.ir.graph import Value
-from spmdpart.ir.source import Error
 from spmdpart.ir.types import BOOL, I32, Scalar
 
 # Each operator's meaning on numbers, and its elementwise function in the IR.

@@ -5,12 +5,12 @@ import numbers
 from collections.abc import Callable, Iterable, Mapping
 from fnmatch import fnmatchcase
 
+from spmdpart.base.errors import Error, suggestion
 from spmdpart.grammar.layouts import as_pin
 from spmdpart.grammar.limits import MAX_AXES, MAX_DEVICES
 from spmdpart.grammar.parser import Syntax, parse_expression
 from spmdpart.grammar.values import checked, expected, is_integer, leaves
 from spmdpart.ir.layout import Mesh, Pin, format_pin
-from spmdpart.ir.source import Error, suggestion
 from spmdpart.ir.types import DType, TensorType
 
 Evaluate = Callable[[Syntax], object]

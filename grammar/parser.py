@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 
 from lark import Lark, Token, Tree, UnexpectedCharacters, UnexpectedToken
 
+from spmdpart.base.errors import Error, suggestion
+from spmdpart.base.files import read_text
+from spmdpart.base.spans import Source, Span
 from spmdpart.grammar.limits import MAX_NESTING
 from spmdpart.grammar.tokens import prepare, span_of, too_deep
 from spmdpart.grammar.values import OPEN, checked
-from spmdpart.ir.source import Error, Source, Span, suggestion
-from spmdpart.text import read_text
 
 
 class Syntax(NamedTuple):

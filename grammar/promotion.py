@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from spmdpart.base.errors import Error
 from spmdpart.grammar.values import Operand, Tensor, Weak, expected, leaves, strong
 from spmdpart.ir.builder import Builder
 from spmdpart.ir.graph import Value
-from spmdpart.ir.source import Error
 from spmdpart.ir.types import BOOL, F32, I32, DType, Shape
 
 

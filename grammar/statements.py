@@ -6,6 +6,7 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
+from spmdpart.base.errors import Error, suggestion
 from spmdpart.grammar.declarations import PRELUDE
 from spmdpart.grammar.draft import Step
 from spmdpart.grammar.limits import MAX_CALL_DEPTH
@@ -14,7 +15,6 @@ from spmdpart.grammar.overrides import Overrides
 from spmdpart.grammar.parser import Syntax, parse, read_source
 from spmdpart.grammar.scope import File, Frame, Function
 from spmdpart.grammar.values import Record, describe, expected
-from spmdpart.ir.source import Error, suggestion
 
 LIBRARY = Path(__file__).resolve().with_name("library")
 MAX_NOTES = 4

@@ -4,8 +4,9 @@ from collections.abc import Iterable
 
 from lark import Token
 
+from spmdpart.base.errors import Error
+from spmdpart.base.spans import Source, Span
 from spmdpart.grammar.limits import MAX_NESTING
-from spmdpart.ir.source import Error, Source, Span
 
 CLOSERS = {"(": ")", "[": "]", "{": "}"}
 OPERAND_ENDS = {"NAME", "NUMBER", "STRING", "LITERAL", "RPAR", "RSQB"}

@@ -7,9 +7,9 @@ never changed once made. The other kinds are defined here, and in `scope.py` tho
 from collections.abc import Iterator, Mapping
 from typing import TypeGuard
 
+from spmdpart.base.errors import Error
 from spmdpart.grammar.limits import MAX_INTEGER_BITS, MAX_LENGTH
 from spmdpart.ir.graph import Value
-from spmdpart.ir.source import Error
 from spmdpart.ir.types import DType, Scalar
 
 

@@ -14,18 +14,31 @@ if os.path.isfile(os.path.join(_root, "grammar", "spmd.lark")):
     __path__.append(_root)
 
 if TYPE_CHECKING:
-    from spmdpart.cost.plans import find_plans
-    from spmdpart.ir.source import Error
-    from spmdpart.loading import load
-    from spmdpart.model import Model, compile
+    from spmdpart.api.model import Model, compile
+    from spmdpart.base.errors import Error
+    from spmdpart.hub.checkpoint import Checkpoint
+    from spmdpart.hub.generation import Generator, Sampling
+    from spmdpart.hub.loading import find_plans, load
     from spmdpart.runtime.arrays import Padded
 
-__all__ = ["Error", "Model", "Padded", "compile", "find_plans", "load"]
-_HOMES = {"Error": "ir.source", "Padded": "runtime.arrays", "find_plans": "cost.plans", "load": "loading"}
+__all__ = ["Checkpoint", "Error", "Generator", "Model", "Padded", "Sampling", "compile", "find_plans", "load"]
+_HOMES = {
+    "api.model": ("Model", "compile"),
+    "base.errors": ("Error",),
+    "hub.checkpoint": ("Checkpoint",),
+    "hub.generation": ("Generator", "Sampling"),
+    "hub.loading": ("find_plans", "load"),
+    "runtime.arrays": ("Padded",),
+}
 
 
 def __getattr__(name: str) -> Any:
     """Names are imported on first use, so that `spmdpart --help` loads nothing."""
-    if name not in __all__:
-        raise AttributeError(f"module 'spmdpart' has no attribute {name!r}")
-    return getattr(import_module(f"spmdpart.{_HOMES.get(name, 'model')}"), name)
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(f"spmdpart.{home}"), name)
+    raise AttributeError(f"module 'spmdpart' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

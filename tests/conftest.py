@@ -3,12 +3,12 @@ import os
 import jax
 import pytest
 
-from spmdpart.passes.stages import Stages
+from spmdpart.ir import verify
 
 # Tests spend their time compiling, not running. Subprocesses inherit this.
 os.environ["XLA_FLAGS"] = f"--xla_backend_optimization_level=0 {os.environ.get('XLA_FLAGS', '')}"
 jax.config.update("jax_num_cpu_devices", 8)
-Stages.verifies = True
+verify.IS_ON = True
 
 
 @pytest.fixture(autouse=True, scope="session")

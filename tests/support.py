@@ -8,8 +8,8 @@ from dataclasses import replace
 import jax.numpy as jnp
 import numpy as np
 
-from spmdpart.cost.hardware import Hardware, Level
 from spmdpart.ir.types import DType
+from spmdpart.machine.hardware import Hardware, Level
 
 # Options for XLA where speed does not matter. They spare it the work of making good machine code.
 QUICK = {"xla_backend_optimization_level": 0, "xla_cpu_parallel_codegen_split_count": 1}

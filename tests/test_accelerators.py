@@ -15,10 +15,10 @@ from test_exchange import cluster
 from test_kernels import attention_by_loop, normal
 
 import spmdpart
+from spmdpart.compiler.program import FUSED_KERNELS
 from spmdpart.kernels import hopper_attention, hopper_matmul
 from spmdpart.kernels.devices import on_hopper
 from spmdpart.kernels.stacks import Entry
-from spmdpart.passes.fuse import SWITCH
 from spmdpart.runtime import executable
 
 EXAMPLES = sorted(path.stem for path in (Path(__file__).parent.parent / "examples").glob("*.spmd"))
@@ -46,7 +46,7 @@ def with_loss(name, **options):
 
 @pytest.fixture
 def switched_on(monkeypatch):
-    monkeypatch.setenv(SWITCH, "1")
+    monkeypatch.setenv(FUSED_KERNELS, "1")
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -76,7 +76,7 @@ def run_as_hopper(monkeypatch, text, values, replacements, **options):
         return module
 
     original = executable.load_source
-    monkeypatch.setenv(SWITCH, "1")
+    monkeypatch.setenv(FUSED_KERNELS, "1")
     monkeypatch.setattr(executable, "load_source", load)
     model = spmdpart.compile(text, **options)
     return model(**values), model.emit()
@@ -91,7 +91,7 @@ def assert_near(actual, wanted, tolerance):
 
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_every_example_lowers_for_cuda_and_tpu_without_pallas(name, monkeypatch):
-    monkeypatch.delenv(SWITCH, raising=False)
+    monkeypatch.delenv(FUSED_KERNELS, raising=False)
     model = with_loss(name)
     assert "pallas" not in model.emit()
     for platform in DEVICES:
@@ -126,8 +126,8 @@ def test_an_accelerators_blocks_and_tiles_give_the_values_of_a_cpus(monkeypatch)
 
 
 def test_a_wrong_switch_is_refused(monkeypatch):
-    monkeypatch.setenv(SWITCH, "yes")
-    with pytest.raises(spmdpart.Error, match=SWITCH):
+    monkeypatch.setenv(FUSED_KERNELS, "yes")
+    with pytest.raises(spmdpart.Error, match=FUSED_KERNELS):
         spmdpart.compile("input x: f32[2]\noutput y = x + 1").emit()
 
 
@@ -299,5 +299,5 @@ def test_with_the_switch_on_a_cpu_still_runs_blocks(monkeypatch):
         pytest.skip("the default device is a GPU")
     blocks = spmdpart.compile(LAYERS, consts={"S": 8})
     wanted = blocks(**(values := sample(blocks)))
-    monkeypatch.setenv(SWITCH, "1")
+    monkeypatch.setenv(FUSED_KERNELS, "1")
     assert_close(spmdpart.compile(LAYERS, consts={"S": 8})(**values), wanted, 0)

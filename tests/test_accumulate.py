@@ -8,8 +8,8 @@ from support import assert_close
 
 import spmdpart
 from spmdpart.ir.graph import walk
-from spmdpart.training.settings import Phase, Settings
-from spmdpart.training.trainer import Trainer
+from spmdpart.train.settings import Phase, Settings
+from spmdpart.train.trainer import Trainer
 
 COUNT = 3
 HEAD = """
@@ -230,7 +230,7 @@ def test_state_that_is_made_of_rows_passes_from_batch_to_batch_with_its_counter(
 
 def test_accumulation_repeats_no_matmul():
     def flops(count):
-        graph = Trainer(model, Settings((Phase(1, 0.0, 0.0),), accumulate=count)).model.stages.differentiated
+        graph = Trainer(model, Settings((Phase(1, 0.0, 0.0),), accumulate=count)).model.compiled.plan.graph
         return sum(node.op.flops(node.types) * times for node, times in walk(graph.nodes))
 
     model = spmdpart.load("pangu", mesh={"expert": 2})

@@ -197,7 +197,7 @@ def test_the_partitioned_graph_prints_readably():
     text = (
         "mesh d = 2\ninput x: f32[4, 6] on [_, d]\nparam w: f32[6, 8] on [d, _]\noutput y on [d, _] = relu(x @ w) * 2"
     )
-    graph = spmdpart.compile(text, layouts={"y": "[d, _]"}).stages.final
+    graph = spmdpart.compile(text, layouts={"y": "[d, _]"}).compiled.final
     assert format_graph(graph).splitlines()[:4] == [
         "input x : f32[4, 3]",
         "param w : f32[3, 8]",

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from terminal import command, saved
 
+from spmdpart.api.check import gap
 from spmdpart.ir.ops.collectives import AllGather, AllReduce, AllToAll, Rotate
-from spmdpart.runtime.compare import gap
 
 MLP = """
 mesh d = 4

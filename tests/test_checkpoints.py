@@ -12,9 +12,9 @@ import pytest
 from safetensors.numpy import load_file
 from training_support import PROGRAM, log, losses, problem, saved_steps, spawn, train
 
+from spmdpart.base.spans import Source
 from spmdpart.grammar.digest import digest
-from spmdpart.ir.source import Source
-from spmdpart.training.folder import RunFolder
+from spmdpart.train.folder import RunFolder
 
 STEPS = 30
 OTHER_MESH = ("--mesh", "data=1,model=3")

@@ -10,7 +10,7 @@ import pytest
 from terminal import command, saved
 
 from spmdpart.cli import COMMANDS
-from spmdpart.cost.profile import bundled_profiles
+from spmdpart.machine.profile import bundled_profiles
 
 GATHER = """
 mesh d = 4

@@ -8,11 +8,11 @@ import pytest
 from support import assert_close, kinds, sample
 
 import spmdpart
-from spmdpart.cost.calibration import calibrate
-from spmdpart.cost.profile import bundled_profiles, load_hardware
 from spmdpart.ir.groups import Group, Part
 from spmdpart.ir.layout import Mesh
 from spmdpart.ir.op import Transfer
+from spmdpart.machine.profile import bundled_profiles, load_hardware
+from spmdpart.runtime.calibration import calibrate
 
 PROFILE = """
 memory = "1GiB"

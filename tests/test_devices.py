@@ -12,8 +12,10 @@ import pytest
 from test_accelerators import lowered
 
 import spmdpart
+from spmdpart.api import check as compare
 from spmdpart.ir.layout import Mesh
-from spmdpart.runtime import compare, devices, process
+from spmdpart.runtime import devices, process
+from spmdpart.runtime.executable import Executable
 
 
 @dataclass(frozen=True)
@@ -70,7 +72,7 @@ def test_commands_ask_for_the_memory_that_plans_assume_unless_told_otherwise(giv
     monkeypatch.setattr(os, "environ", dict(given))
     process.tune_process()
     share = generate_pjrt_gpu_plugin_options()["memory_fraction"]
-    planned = spmdpart.load("mlp", hardware="h100").stages.target.limit
+    planned = spmdpart.load("mlp", hardware="h100").compiled.target.limit
     assert share == 0.5 if given else planned <= share * 79 * 2**30
 
 
@@ -82,13 +84,13 @@ def test_only_a_routers_matmul_asks_for_full_precision():
 def test_check_runs_both_sides_on_the_meshs_platform_in_full_precision(monkeypatch):
     mesh = jax.sharding.Mesh(np.array(jax.devices()[6:]), ("d",))
     model, seen = spmdpart.compile("input x: f32[2] on [d]\noutput y = sum(x)", mesh=mesh), []
-    call = spmdpart.Model.__call__
+    call = Executable.call
 
-    def watched(self, **values):
+    def watched(self, values):
         seen.append((self.mesh.devices.flat[0].id, jax.config.jax_default_matmul_precision))
-        return call(self, **values)
+        return call(self, values)
 
-    monkeypatch.setattr(spmdpart.Model, "__call__", watched)
+    monkeypatch.setattr(Executable, "call", watched)
     assert compare.compare(model, {"x": np.ones(2)}).gaps == {"y": 0}
     assert seen == [(6, "highest")] * 2
 

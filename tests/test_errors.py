@@ -7,10 +7,11 @@ from pathlib import Path
 import pytest
 
 import spmdpart
+from spmdpart.base.errors import Error
+from spmdpart.base.spans import Source
 from spmdpart.grammar.elaborate import constant_expression, elaborate
 from spmdpart.grammar.functions import BUILTINS
 from spmdpart.grammar.parser import read_source
-from spmdpart.ir.source import Error, Source
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 HEAD = """mesh data = 2, model = 2

@@ -15,17 +15,19 @@ from jax.sharding import PartitionSpec as P
 from support import QUICK, assert_close, sample, xla_bytes
 
 import spmdpart
-from spmdpart.cost.hardware import Hardware, Level
-from spmdpart.cost.profile import load_hardware
+from spmdpart.cli.views.summary import traffic_line
+from spmdpart.compiler.decisions import Decisions
+from spmdpart.compiler.search import Search
 from spmdpart.ir.graph import walk
 from spmdpart.ir.ops.ragged import RaggedAllToAll
 from spmdpart.ir.types import DType
 from spmdpart.kernels.collectives import Ranks
 from spmdpart.kernels.ragged import emulate_ragged_all_to_all, exchange_rows, line_up
-from spmdpart.passes.exchange import exchange_seconds
-from spmdpart.passes.stages import Stages
-from spmdpart.views.summary import traffic_line
+from spmdpart.machine.hardware import Hardware, Level
+from spmdpart.machine.profile import load_hardware
+from spmdpart.passes.layout.exchange import exchange_seconds
 
+WITH_EXCHANGES = Decisions(minimises_time=True, exchanges=True)
 LAYER = """
 import nn
 mesh stage = 1, data = 1, node = 1, expert = 8, model = 1
@@ -66,13 +68,15 @@ def cluster(chips, ragged=False):
 @pytest.fixture
 def bargain(monkeypatch):
     """On so few devices an exchange barely pays. At this price, every op that can make one does."""
-    monkeypatch.setattr("spmdpart.passes.options.exchange_seconds", lambda strategy: exchange_seconds(strategy) / 1000)
-    monkeypatch.setattr(Stages, "fitted", Stages)
+    monkeypatch.setattr(
+        "spmdpart.passes.layout.options.exchange_seconds", lambda strategy: exchange_seconds(strategy) / 1000
+    )
+    monkeypatch.setattr(Search, "best", lambda s, given: s.compiled(WITH_EXCHANGES if s.target.hardware else given))
 
 
 def wide(model, phase="forward"):
     """The collectives that move rows, and not only choices or weights: (op, devices in its group)."""
-    nodes = [node for node, _ in walk(model.stages.partitioned.nodes) if node.op.transfers(node.types)]
+    nodes = [node for node, _ in walk(model.compiled.partitioned.nodes) if node.op.transfers(node.types)]
     nodes = [node for node in nodes if node.origin.phase == phase and node.outputs[0].shape[-1:] >= (128,)]
     return [(node.op.name, node.op.group.size) for node in nodes]
 
@@ -251,7 +255,7 @@ def test_accelerators_get_the_real_ragged_collective(platform):
     model = spmdpart.compile(LAYER, consts={"K": 2}, hardware=cluster(8, ragged=True))
     program = model.executable
     text = jax.jit(program.program).trace(program.inputs).lower(lowering_platforms=(platform,)).as_text()
-    exchanges = sum(isinstance(node.op, RaggedAllToAll) for node, _ in walk(model.stages.final.nodes))
+    exchanges = sum(isinstance(node.op, RaggedAllToAll) for node, _ in walk(model.compiled.final.nodes))
     assert text.count("custom_call @ragged_all_to_all") == exchanges == 2
     assert "stablehlo.all_to_all" not in text
 

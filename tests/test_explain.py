@@ -6,7 +6,7 @@ import pytest
 from terminal import command, saved
 
 import spmdpart
-from spmdpart.explain.answers import explain
+from spmdpart.inspect.answers import explain
 
 MLP = """
 mesh model = 4
@@ -40,11 +40,11 @@ def model(text, **options):
 
 
 def answer(text, about=None, **options):
-    return explain(model(text, **options).stages, about)
+    return explain(model(text, **options).compiled, about)
 
 
 def test_a_collective_is_traced_to_the_annotations_on_both_sides():
-    first = explain(spmdpart.load("gshard_layer").stages)["collectives"][0]
+    first = explain(spmdpart.load("gshard_layer").compiled)["collectives"][0]
     assert (first["kind"], first["bytes"]) == ("AllToAll", 8 * 32 * 256 * 4 * 7 // 8)
     assert first["why"] == [
         "rows arrives split along G, [_, expert, _, _], because x is (line 10).",
@@ -129,15 +129,15 @@ def test_a_line_gets_its_tensors_and_collectives():
 
 
 def test_a_tensor_is_found_by_the_end_of_its_name():
-    found = explain(spmdpart.load("pangu").stages, "experts.wi", top=0)
+    found = explain(spmdpart.load("pangu").compiled, "experts.wi", top=0)
     assert [tensor["name"] for tensor in found["tensors"]] == ["layer.mixture.experts.wi"]
 
 
 def test_explaining_leaves_the_plan_as_it_was():
     compiled = model(CONFLICT)
-    strategies = dict(compiled.stages.plan.strategies)
-    explain(compiled.stages)
-    assert compiled.stages.plan.strategies == strategies
+    strategies = dict(compiled.compiled.plan.strategies)
+    explain(compiled.compiled)
+    assert compiled.compiled.plan.strategies == strategies
 
 
 @pytest.mark.parametrize(

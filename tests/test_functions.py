@@ -10,8 +10,8 @@ import pytest
 from jax import lax
 
 import spmdpart
+from spmdpart.base.spans import Source
 from spmdpart.grammar.elaborate import elaborate
-from spmdpart.ir.source import Source
 
 DTYPES = {"f32": jnp.float32, "bf16": jnp.bfloat16, "f16": jnp.float16, "i32": jnp.int32, "bool": jnp.bool_}
 rng = np.random.default_rng(0)

@@ -63,7 +63,7 @@ def test_split_weights_are_gathered_layer_by_layer_in_both_directions(loop):
     weights = [(phase == "forward", kind, times) for phase, kind, times in moves(model, "data") if kind != "AllReduce"]
     wanted = [(True, "AllGather", 6), (False, "AllGather", 6), (False, "ReduceScatter", 6)] * 2
     assert sorted(weights) == sorted(wanted)
-    shapes = {value.shape for node, _ in walk(model.stages.final.nodes) for value in node.outputs}
+    shapes = {value.shape for node, _ in walk(model.compiled.final.nodes) for value in node.outputs}
     assert shapes.isdisjoint([(6, 16, 32), (6, 32, 16)])
     assert [model.report()["tensors"][name]["local_shape"] for name in ("dwi", "dwo")] == [[6, 2, 32], [6, 32, 2]]
     assert xla_bytes(model.lower().compile(QUICK)) == model.report()["bytes_per_device"]
@@ -79,7 +79,7 @@ def test_a_loop_with_remat_needs_less_memory():
 
 def test_a_call_with_remat_keeps_only_its_arguments_for_the_backward_pass():
     def kept_bytes(loop):
-        nodes = layers(loop, mesh={"data": 1, "model": 1}, consts={"H": 256}).stages.final.nodes
+        nodes = layers(loop, mesh={"data": 1, "model": 1}, consts={"H": 256}).compiled.final.nodes
         made = {value for node in nodes if node.origin.phase == "forward" for value in node.outputs}
         read = {value for node in nodes if node.origin.phase != "forward" for value in node.uses}
         return sum(value.type.bytes for value in made & read)
@@ -113,7 +113,7 @@ def test_accumulation_reduces_once_except_over_axes_that_split_the_weight(layout
 
 
 def test_several_gradients_of_one_loss_share_one_backward_pass():
-    nodes = layers(PLAIN).stages.final.nodes
+    nodes = layers(PLAIN).compiled.final.nodes
     assert [node.origin.phase for node in nodes if node.op.block] == ["forward", "backward"]
 
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import spmdpart
-from spmdpart.runtime import ids as checking
-from spmdpart.runtime.ids import check_ids
+from spmdpart.api import ids as checking
+from spmdpart.api.ids import check_ids
 
 HEAD = """
     import nn
@@ -22,7 +22,7 @@ COUNTED, PROMPT, PADDING = (0, 1), (1, 0), (1, 2)
 
 
 def is_refused(expression, id, place, training):
-    graph = spmdpart.compile(f"{HEAD}output y = {expression}").stages.elaborated
+    graph = spmdpart.compile(f"{HEAD}output y = {expression}").compiled.elaborated
     arrays = {"ids": np.zeros((2, 3), np.int32), "real": REAL}
     arrays["ids"][place] = id
     try:
@@ -79,7 +79,7 @@ def test_in_training_a_negative_id_does_not_count_from_the_end_of_a_vocabulary(e
 
 def test_every_example_is_checked(monkeypatch):
     monkeypatch.setattr(checking, "ENTRIES_AT_ONCE", 24)
-    graph = spmdpart.compile(f"{HEAD}output y = table[ids] * real[..., none]").stages.elaborated
+    graph = spmdpart.compile(f"{HEAD}output y = table[ids] * real[..., none]").compiled.elaborated
     examples = {"ids": np.full((21, 3), 50, np.int32), "real": np.zeros((21, 3), bool)}
     check_ids(graph, {}, examples)
     examples["real"][-1, -1] = True

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import spmdpart
+from spmdpart.base.spans import Source
 from spmdpart.grammar.elaborate import constant_expression, elaborate
 from spmdpart.grammar.functions import BUILTINS
 from spmdpart.grammar.parser import read_source
@@ -17,7 +18,6 @@ from spmdpart.grammar.statements import LIBRARY
 from spmdpart.ir.graph import walk
 from spmdpart.ir.ops.control import Scan, Shard
 from spmdpart.ir.ops.indexing import Gather
-from spmdpart.ir.source import Source
 from spmdpart.ir.types import BF16
 
 DOCS = Path(__file__).parent.parent / "docs"

@@ -13,7 +13,7 @@ from terminal import command, saved
 from training_support import problem, spawn
 
 import spmdpart
-from spmdpart.atomic import replacing
+from spmdpart.base.files import replacing
 from spmdpart.cli import main
 
 DOUBLE = "input x: f32[2, 3]\noutput y = 2 * x"

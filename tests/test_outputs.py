@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from terminal import command
 
-from spmdpart.cost.profile import bundled_profiles
+from spmdpart.machine.profile import bundled_profiles
 
 MIXTRAL = Path(__file__).parent / "data" / "format_1" / "mixtral"
 TRAIN = "train m.spmd --data data.npz --steps 1"

@@ -4,9 +4,9 @@ import pytest
 from support import assert_close, sample
 
 import spmdpart
-from spmdpart.cost.profile import load_hardware
 from spmdpart.ir.layout import Mesh
 from spmdpart.ir.op import Transfer
+from spmdpart.machine.profile import load_hardware
 
 GSHARD = {"M": 1024, "H": 8192, "heads": 16, "head_size": 128, "source_V": 64000, "V": 32000, "S": 1024}
 PANGU = {"L": 48, "M": 5120, "heads": 40, "kv_heads": 8, "head_size": 128, "E": 64, "H": 1344, "V": 153376}
@@ -19,7 +19,7 @@ def gshard(experts, layers, **options):
 
 
 def weights(model):
-    return sum(port.type.size for port in model.stages.elaborated.inputs if port.kind == "param")
+    return sum(port.type.size for port in model.program.graph.inputs if port.kind == "param")
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,7 @@ def check(declarations, expression, layout, mesh="d = 8", **given):
 
 
 def largest_tile(model):
-    return max(value.type.size for node, _ in walk(model.stages.final.nodes) for value in node.outputs)
+    return max(value.type.size for node, _ in walk(model.compiled.final.nodes) for value in node.outputs)
 
 
 @pytest.mark.parametrize("rows", [1024, 1001])

@@ -6,10 +6,10 @@ from support import assert_close, sample, xla_bytes
 
 import spmdpart
 from spmdpart.cli import main
+from spmdpart.hub.loading import examples
 from spmdpart.ir.graph import walk
 from spmdpart.ir.schedule import Schedule
-from spmdpart.loading import examples
-from spmdpart.passes.accumulate import accumulate
+from spmdpart.passes.whole.accumulate import accumulate
 
 MLP = """
 mesh stage = 4, data = 2
@@ -82,14 +82,14 @@ def test_no_weight_and_no_weight_gradient_moves_between_stages(virtual):
 def test_split_weights_are_never_whole_in_a_pipeline(virtual):
     text = MLP.replace("6]", "64]").replace("[6,", "[64,").replace("fsdp = _", "fsdp = data")
     model = spmdpart.compile(text, consts={"v": virtual, "L": 24, "B": 2400}, grad="loss")
-    shapes = [value.shape for node, _ in walk(model.stages.final.nodes) for value in node.outputs]
+    shapes = [value.shape for node, _ in walk(model.compiled.final.nodes) for value in node.outputs]
     assert max(np.prod(shape[:-2]) for shape in shapes if shape[-2:] == (64, 64)) == 1
 
 
 def test_accumulated_gradients_stay_on_their_stages():
     text = MLP.replace("6]", "128]").replace("[6,", "[128,")
     step = spmdpart.compile(text, mesh={"data": 1}, consts={"v": 2, "L": 15, "B": 4}, grad="loss")
-    model = spmdpart.Model(step.stages.with_graph(accumulate(step.stages.elaborated, 2)))
+    model = step.with_graph(accumulate(step.program.graph, 2))
     assert model.report()["bytes_per_device"] < 2 * 128 * 128 * 4
     values = sample(model)
     values["layer.w"] /= 16

@@ -277,14 +277,14 @@ def test_accumulated_gradients_are_reduced_once():
 
 def problem_size(monkeypatch, text):
     """How many pairs of layouts the planner weighs: a measure of its time that no machine changes."""
-    sizes, solve = [], spmdpart.passes.propagate.solve
+    sizes, solve = [], spmdpart.passes.layout.propagate.solve
 
     def counting(costs, links):
         sizes.extend(link.costs.size * len(link.users) for link in links)
         return solve(costs, links)
 
     with monkeypatch.context() as patch:
-        patch.setattr(spmdpart.passes.propagate, "solve", counting)
+        patch.setattr(spmdpart.passes.layout.propagate, "solve", counting)
         spmdpart.compile(text).report()
     return sum(sizes)
 

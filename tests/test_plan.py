@@ -11,9 +11,9 @@ from support import assert_close, sample
 import spmdpart
 from spmdpart import find_plans
 from spmdpart.cli import main
-from spmdpart.cost.profile import load_hardware
-from spmdpart.cost.timing import step_time
-from spmdpart.loading import find_program
+from spmdpart.hub.loading import find_program
+from spmdpart.machine.profile import load_hardware
+from spmdpart.machine.timing import step_time
 
 LAYERS = """
 const B = 262144, M = 1024, L = 4
@@ -126,7 +126,7 @@ def test_brute_force_finds_nothing_faster(saved, rows, width, hardware):
     """
     names, machine = ["x", "wi", "wo", "hidden", "y"], load_hardware(hardware)
     times = [
-        step_time(spmdpart.compile(text, mesh={"d": 4}, layouts=dict(zip(names, pins))).stages.final, machine).total
+        step_time(spmdpart.compile(text, mesh={"d": 4}, layouts=dict(zip(names, pins))).compiled.final, machine).total
         for pins in product(["[_, _]", "[d, _]", "[_, d]"], repeat=len(names))
     ]
     assert seconds(find_plans(saved(text), 4, hardware=hardware)["plans"][0]) <= min(times) * (1 + 1e-9)

@@ -7,8 +7,8 @@ import pytest
 from support import kinds
 
 import spmdpart
-from spmdpart.passes import propagate, solver
-from spmdpart.passes.solver import End, Link, solve
+from spmdpart.passes.layout import propagate, solver
+from spmdpart.passes.layout.solver import End, Link, solve
 
 SITES, OPTIONS = 6, 3
 

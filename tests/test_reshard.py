@@ -20,7 +20,7 @@ from spmdpart.ir.ops.elementwise import Elementwise
 from spmdpart.ir.ops.rearrange import Rearrange
 from spmdpart.ir.ops.shape import Broadcast, Reshape, Transpose
 from spmdpart.ir.types import F32, TensorType
-from spmdpart.passes.reshard import reshard, reshard_transfers
+from spmdpart.passes.layout.reshard import reshard, reshard_transfers
 
 
 def layouts(mesh, rank, with_sums=False):

@@ -16,11 +16,11 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from terminal import command as run
 from training_support import log, losses, problem, saved_steps, spawn, train
 
-from spmdpart.training import folder as folders
-from spmdpart.training import log as logs
-from spmdpart.training.checkpoints import Checkpoints
-from spmdpart.training.checksums import checksums
-from spmdpart.training.folder import RunFolder
+from spmdpart.train import folder as folders
+from spmdpart.train import log as logs
+from spmdpart.train.checkpoints import Checkpoints
+from spmdpart.train.checksums import checksums
+from spmdpart.train.folder import RunFolder
 
 PROGRAM = "input x: f32[4, 6]\nparam w: f32[6, 200]\noutput loss = mean((x @ w) ** 2)"
 

@@ -11,7 +11,7 @@ from training_support import losses, train
 
 import spmdpart
 from spmdpart import examples
-from spmdpart.training.batches import Batches
+from spmdpart.train.batches import Batches
 
 # Version 0.1.0 made these runs, so never write them again. Each has the checkpoint of step 3, and the log of 6 steps.
 FORMAT_1 = Path(__file__).parent / "data" / "format_1"
@@ -123,7 +123,7 @@ def test_an_upgrade_of_a_bundled_program_is_no_edit_but_a_users_edit_of_a_copy_i
 
 @pytest.mark.parametrize("name", DEFAULT_TYPES)
 def test_a_bundled_example_keeps_the_weights_that_stored_runs_hold(name):
-    ports = spmdpart.load(name).stages.elaborated.inputs
+    ports = spmdpart.load(name).compiled.elaborated.inputs
     assert {port.name: str(port.type) for port in ports}.items() >= DEFAULT_TYPES[name].items()
 
 

@@ -10,10 +10,10 @@ from rich.console import Console
 from safetensors.numpy import load_file, save_file
 from training_support import log, losses, problem, saved_steps, train
 
-from spmdpart import extras
+from spmdpart.base import extras
 from spmdpart.cli import main
-from spmdpart.training.folder import RunFolder
-from spmdpart.views.training import Progress
+from spmdpart.cli.views.training import Progress
+from spmdpart.train.folder import RunFolder
 
 BIGRAMS = """
 import nn

@@ -9,10 +9,10 @@ import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 import spmdpart
-from spmdpart.training.batches import Batches
-from spmdpart.training.examples import Examples, read_examples
-from spmdpart.training.records import read_records
-from spmdpart.training.text import Bytes, TokenizerFile
+from spmdpart.train.batches import Batches
+from spmdpart.train.examples import Examples, read_examples
+from spmdpart.train.records import read_records
+from spmdpart.train.text import Bytes, TokenizerFile
 
 LANGUAGE_MODEL = """
     const V = 257
@@ -38,7 +38,7 @@ def read(path, program, content=None, tokenizer=None, columns=None, **consts):
     if content is not None:
         path.write_bytes(content)
     return read_examples(
-        spmdpart.compile(program, consts=consts).stages.elaborated, [path], tokenizer or Bytes(), columns
+        spmdpart.compile(program, consts=consts).compiled.elaborated, [path], tokenizer or Bytes(), columns
     )
 
 

@@ -16,8 +16,8 @@ from hypothesis import strategies as st
 from support import assert_close
 
 import spmdpart
-from spmdpart.training.settings import Phase, Settings
-from spmdpart.training.trainer import Trainer
+from spmdpart.train.settings import Phase, Settings
+from spmdpart.train.trainer import Trainer
 
 S, V, M, E, RATE, STEPS = 3, 7, 6, 4, 0.01, 3
 PROGRAM = f"""

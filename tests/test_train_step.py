@@ -10,12 +10,11 @@ import pytest
 from support import assert_close, xla_traffic
 
 import spmdpart
-from spmdpart.model import Model
-from spmdpart.passes.accumulate import accumulate
-from spmdpart.passes.derive import with_gradients
-from spmdpart.training.optimizers import schedule
-from spmdpart.training.settings import Phase, Settings
-from spmdpart.training.trainer import Trainer
+from spmdpart.passes.whole.accumulate import accumulate
+from spmdpart.passes.whole.derive import with_gradients
+from spmdpart.train.optimizers import schedule
+from spmdpart.train.settings import Phase, Settings
+from spmdpart.train.trainer import Trainer
 
 LAYERS = """
     mesh data = 4
@@ -33,8 +32,8 @@ LAYERS = """
 
 
 def accumulated(count, **consts):
-    stages = spmdpart.compile(LAYERS, grad="loss", consts=consts).stages
-    return Model(stages.with_graph(accumulate(stages.elaborated, count)))
+    model = spmdpart.compile(LAYERS, grad="loss", consts=consts)
+    return model.with_graph(accumulate(model.program.graph, count))
 
 
 def weight_traffic(model):
@@ -189,7 +188,7 @@ def test_params_that_no_gradient_reaches_stay_as_they_are_and_have_no_state():
     assert [name for name in before if not np.array_equal(before[name], state.weights[name])] == ["layer.w"]
     assert {kind: list(group) for kind, group in state.moments.items()} == {"mu": ["layer.w"], "nu": ["layer.w"]}
     assert trainer.model.report()["predicted"]["memory"]["optimizer"] == 2 * before["layer.w"].nbytes
-    shown = spmdpart.Model(model.stages.with_graph(with_gradients(model.stages.elaborated, "loss")))
+    shown = model.with_graph(with_gradients(model.program.graph, "loss"))
     assert shown.report()["predicted"]["memory"]["optimizer"] == 2 * before["layer.w"].nbytes
 
 

@@ -10,9 +10,9 @@ from support import sample
 from terminal import command, saved
 
 import spmdpart
-from spmdpart.runtime.loads import loads, with_routes
-from spmdpart.views.console import console
-from spmdpart.views.loads import loads_view
+from spmdpart.api.loads import loads, with_routes
+from spmdpart.cli.views.console import console
+from spmdpart.cli.views.loads import loads_view
 
 LARGE = ["gshard_layer", "--mesh", "expert=2048", "--set", "G=2048,E=2048,S=1024,M=1024,H=8192"]
 VIEWS = [["--graph"], ["--source"], ["--summary"], ["--tiles", "wi"], ["--peak"], ["--versus", "--set", "H=64"]]
@@ -184,7 +184,7 @@ def test_loads_count_each_experts_and_each_devices_rows(capacity, capsys):
     """)
     choices = np.random.default_rng(0).integers(0, 40, (2, 4, 6, 1))
     values, watched = sample(model) | {"choices": choices}, with_routes(model)
-    results = jax.tree.map(np.asarray, watched(**values))
+    results = jax.tree.map(np.asarray, watched.call(values))
     (load,) = loads(model, results)
     wanted = np.array([np.bincount(layer.ravel(), minlength=40) for layer in choices])
     np.testing.assert_array_equal(load.experts, wanted)

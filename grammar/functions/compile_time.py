@@ -3,12 +3,12 @@
 import math
 from collections.abc import Callable
 
+from spmdpart.base.errors import Error
 from spmdpart.grammar.draft import Draft
 from spmdpart.grammar.functions.registry import builtin, register
 from spmdpart.grammar.limits import MAX_LENGTH
 from spmdpart.grammar.values import Record, Tensor, Unavailable, checked, expected, spell, strong, too_long
 from spmdpart.ir.graph import Initializer
-from spmdpart.ir.source import Error
 
 MAX_PIECES = 32
 

@@ -3,10 +3,10 @@
 import math
 from collections.abc import Mapping
 
+from spmdpart.base.errors import Error
 from spmdpart.grammar.draft import Draft
 from spmdpart.grammar.functions.registry import builtin
 from spmdpart.grammar.values import Record, checked, expected, leaves, spell
-from spmdpart.ir.source import Error
 
 KINDS = {bool: "true or false", int: "a number", float: "a number", str: "a string", list: "a list"}
 

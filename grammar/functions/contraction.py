@@ -8,6 +8,7 @@ from itertools import combinations
 from string import ascii_letters
 from typing import NamedTuple
 
+from spmdpart.base.errors import Error
 from spmdpart.grammar.draft import Draft
 from spmdpart.grammar.functions.registry import builtin, converted
 from spmdpart.grammar.promotion import Kind, as_operand, common_kind, promote, shape_of
@@ -15,7 +16,6 @@ from spmdpart.grammar.values import Operand, Tensor, describe
 from spmdpart.ir.builder import Builder
 from spmdpart.ir.graph import Value
 from spmdpart.ir.ops.indexing import Gather
-from spmdpart.ir.source import Error
 from spmdpart.ir.types import BOOL, F32, I32, DType, broadcast_shapes, resized
 
 MAX_OPERANDS = 32

@@ -2,12 +2,12 @@
 
 import math
 
+from spmdpart.base.errors import Error
 from spmdpart.grammar.draft import Draft, check_shape
 from spmdpart.grammar.functions.registry import Integers, builtin, dimension, weak_builtin
 from spmdpart.grammar.promotion import as_tensor, check_fits_i32, convert, kind_of
 from spmdpart.grammar.values import Operand, Tensor, expected, leaves
 from spmdpart.ir.graph import Value
-from spmdpart.ir.source import Error
 from spmdpart.ir.types import F32, I32, DType
 
 

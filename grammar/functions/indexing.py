@@ -8,6 +8,7 @@ import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from spmdpart.base.errors import Error
 from spmdpart.grammar.draft import Draft
 from spmdpart.grammar.functions.registry import builtin, dimension, weak_builtin
 from spmdpart.grammar.functions.shapes import along_one_axis
@@ -19,7 +20,6 @@ from spmdpart.ir.ops.control import Shard
 from spmdpart.ir.ops.indexing import Gather, Scatter, ScatterAdd, along
 from spmdpart.ir.ops.ordering import Argmax, Argsort, TopK
 from spmdpart.ir.ops.shape import Broadcast, Reshape, Transpose
-from spmdpart.ir.source import Error
 from spmdpart.ir.types import BOOL, I32, Shape, broadcast_shapes, resized
 
 

@@ -3,6 +3,7 @@
 import math
 from functools import reduce
 
+from spmdpart.base.errors import Error
 from spmdpart.grammar.draft import Draft, check_shape
 from spmdpart.grammar.functions.indexing import as_index
 from spmdpart.grammar.functions.reductions import any_
@@ -13,7 +14,6 @@ from spmdpart.grammar.values import Operand, Tensor, expected
 from spmdpart.ir.graph import Value
 from spmdpart.ir.ops.attention import Attention
 from spmdpart.ir.ops.conv import Conv
-from spmdpart.ir.source import Error
 from spmdpart.ir.types import BOOL, I32, Shape, ceil_div
 
 

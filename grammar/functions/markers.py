@@ -1,5 +1,6 @@
 """Functions that tell the compiler something: layouts, gradients and rematerialisation."""
 
+from spmdpart.base.errors import Error
 from spmdpart.grammar.draft import Draft
 from spmdpart.grammar.functions.registry import Builtin, Rematerialised, builtin, dimension, weak_builtin
 from spmdpart.grammar.layouts import annotate, as_pin
@@ -7,7 +8,6 @@ from spmdpart.grammar.scope import Function
 from spmdpart.grammar.values import OPEN, Tensor, expected, strong
 from spmdpart.ir.graph import Value
 from spmdpart.ir.ops.control import Distinct, Grad, StopGradient
-from spmdpart.ir.source import Error
 
 
 @weak_builtin

@@ -3,6 +3,7 @@
 import math
 from typing import Literal
 
+from spmdpart.base.errors import Error
 from spmdpart.grammar.draft import Draft
 from spmdpart.grammar.functions.registry import Integers, builtin, dimension, dimensions, weak_builtin
 from spmdpart.grammar.functions.shapes import along_one_axis
@@ -13,7 +14,6 @@ from spmdpart.ir.ops.control import StopGradient
 from spmdpart.ir.ops.indexing import Gather, along
 from spmdpart.ir.ops.ordering import Argmax, Argsort, TopK
 from spmdpart.ir.ops.reduce import Cumsum
-from spmdpart.ir.source import Error
 from spmdpart.ir.types import BOOL, F32, I32, DType
 
 

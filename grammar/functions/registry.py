@@ -9,11 +9,11 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, TypeVar
 
+from spmdpart.base.errors import Error, suggestion
 from spmdpart.grammar.draft import Draft
 from spmdpart.grammar.promotion import as_operand, as_tensor, kind_of
 from spmdpart.grammar.values import Operand, expected, is_integer, spell
 from spmdpart.ir.graph import Value
-from spmdpart.ir.source import Error, suggestion
 from spmdpart.ir.types import DType
 
 Integers = tuple[int, ...]  # a list of integers, or one

@@ -3,6 +3,7 @@
 Routes are a record. `dispatch` and `combine` read its `slots`, `count`, `capacity`, `groups` and `weights`.
 """
 
+from spmdpart.base.errors import Error
 from spmdpart.grammar.draft import Draft, check_shape
 from spmdpart.grammar.functions.indexing import as_index
 from spmdpart.grammar.functions.registry import Integers, builtin, dimension, dimensions
@@ -11,7 +12,6 @@ from spmdpart.grammar.values import Record, describe, expected, is_integer
 from spmdpart.ir.graph import Value
 from spmdpart.ir.ops.indexing import ScatterAdd
 from spmdpart.ir.ops.routing import AssignSlots, Combine, Dispatch, virtual_rows
-from spmdpart.ir.source import Error
 from spmdpart.ir.types import BOOL, I32
 
 

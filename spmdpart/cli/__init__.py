@@ -11,8 +11,8 @@ from collections.abc import Sequence
 from importlib import import_module
 from typing import NoReturn
 
+from spmdpart.base.errors import Error
 from spmdpart.cli.paths import check_outputs
-from spmdpart.ir.source import Error
 
 COMMANDS = {
     "run": "run a program on real or fake devices",
@@ -65,7 +65,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _fail(error: Error) -> int:
-    from spmdpart.views.console import print_error
+    from spmdpart.cli.views.console import print_error
 
     print_error(error)
     return 2

@@ -5,11 +5,11 @@ from __future__ import annotations
 from argparse import ArgumentParser, Namespace
 from typing import TYPE_CHECKING
 
-from spmdpart.ir.source import Error, suggestion
-from spmdpart.views.units import format_bytes, parse_bytes
+from spmdpart.base.errors import Error, suggestion
+from spmdpart.base.units import format_bytes, parse_bytes
 
 if TYPE_CHECKING:
-    from spmdpart.model import Model
+    from spmdpart.api.model import Model
 
 
 def add_budget(parser: ArgumentParser) -> None:
@@ -19,8 +19,8 @@ def add_budget(parser: ArgumentParser) -> None:
 
 def breaches(model: Model, args: Namespace) -> list[Error]:
     """Each way in which the plan breaks the budget, pointing at the line that does it."""
+    from spmdpart.inspect.report import Collective, collectives
     from spmdpart.ir.ops.collectives import KINDS
-    from spmdpart.report import Collective, collectives
 
     spellings = {kind.lower(): kind for kind in KINDS}
     forbidden = set()
@@ -36,7 +36,7 @@ def breaches(model: Model, args: Namespace) -> list[Error]:
         what = f"{c.transfer.kind} over {', '.join(c.transfer.axes)}, {format_bytes(c.bytes)} per device{times}"
         return Error(message, c.node.origin.span, notes=[what, c.node.origin.reason])
 
-    moved = collectives(model.stages.final)
+    moved = collectives(model.compiled.final)
     found = [breach(f"{c.transfer.kind} is forbidden", c) for c in moved if c.transfer.kind in forbidden]
     found = list({(error.message, error.span): error for error in found}.values())
     total = sum(c.bytes * c.times for c in moved)
@@ -49,7 +49,7 @@ def breaches(model: Model, args: Namespace) -> list[Error]:
 def print_breaches(found: list[Error]) -> int:
     """The exit status that they call for."""
     if found:
-        from spmdpart.views.console import print_error
+        from spmdpart.cli.views.console import print_error
 
         for breach in found:
             print_error(breach, "budget")

@@ -12,9 +12,9 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> int:
-    from spmdpart.atomic import write_or_print
-    from spmdpart.cost.calibration import calibrate
-    from spmdpart.views.progress import working
+    from spmdpart.base.files import write_or_print
+    from spmdpart.cli.views.progress import working
+    from spmdpart.runtime.calibration import calibrate
 
     with working("measuring"):
         profile = calibrate(args.devices)

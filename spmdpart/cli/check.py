@@ -19,12 +19,12 @@ def run(args: Namespace) -> int:
 
     from rich.text import Text
 
-    from spmdpart.runtime.compare import compare
+    from spmdpart.api.check import compare
+    from spmdpart.cli.views.console import console, print_error, printable, table
+    from spmdpart.cli.views.progress import working
+    from spmdpart.cli.views.summary import traffic_line
     from spmdpart.runtime.devices import describe
     from spmdpart.runtime.process import tune_process
-    from spmdpart.views.console import console, print_error, printable, table
-    from spmdpart.views.progress import working
-    from spmdpart.views.summary import traffic_line
 
     tune_process()
     with working("running on the mesh and on one device"):
@@ -40,7 +40,7 @@ def run(args: Namespace) -> int:
     out.print(rows, "")
     out.print(traffic_line(model.report()))
     outcome = "do not agree with" if result.fault else "agree, but for near ties, with" if result.flip else "agree with"
-    out.print(f"The values on {describe(model.mesh)} ({model.stages.final.mesh}) {outcome} one device's.")
+    out.print(f"The values on {describe(model.mesh)} ({model.compiled.final.mesh}) {outcome} one device's.")
     if finding := result.fault or result.flip:
         print_error(finding, "difference" if result.fault else "near tie")
     return max(print_breaches(found), int(bool(result.fault)))

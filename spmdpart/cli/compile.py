@@ -1,6 +1,6 @@
 from argparse import ArgumentParser, Namespace
 
-from spmdpart.atomic import write_or_print
+from spmdpart.base.files import write_or_print
 from spmdpart.cli.options import add_program, load_model
 from spmdpart.cli.paths import local_file
 

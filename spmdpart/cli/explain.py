@@ -14,22 +14,22 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> int:
-    stages = load_model(args).stages
+    compiled = load_model(args).compiled
 
-    from spmdpart.explain.answers import explain
-    from spmdpart.explain.tensors import find_tensors
-    from spmdpart.views.console import print_apart
-    from spmdpart.views.explanation import explanation
-    from spmdpart.views.progress import working
-    from spmdpart.views.tiles import tile_grid
+    from spmdpart.cli.views.console import print_apart
+    from spmdpart.cli.views.explanation import explanation
+    from spmdpart.cli.views.progress import working
+    from spmdpart.cli.views.tiles import tile_grid
+    from spmdpart.inspect.answers import explain
+    from spmdpart.inspect.tensors import find_tensors
 
     is_line = args.about is not None and args.about.isdecimal() and len(args.about) < 20
     with working("weighing the alternatives"):
-        answer = explain(stages, int(args.about) if is_line else args.about, args.top)
+        answer = explain(compiled, int(args.about) if is_line else args.about, args.top)
     if args.json:
         print(json.dumps(answer, indent=2))
         return 0
-    named = [] if is_line or args.about is None else find_tensors(stages.plan, args.about)
-    pictures = {tensor.name: tile_grid(tensor.placement, stages.final.mesh) for tensor in named if len(named) == 1}
+    named = [] if is_line or args.about is None else find_tensors(compiled.plan, args.about)
+    pictures = {tensor.name: tile_grid(tensor.placement, compiled.final.mesh) for tensor in named if len(named) == 1}
     print_apart(explanation(answer, pictures))
     return 0

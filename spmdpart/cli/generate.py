@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from spmdpart.base.errors import Error
 from spmdpart.cli.options import add_program, compile_options, natural, positive
-from spmdpart.ir.source import Error
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
@@ -28,13 +28,13 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> int:
+    from spmdpart.base.units import plural
+    from spmdpart.cli.views.console import console
+    from spmdpart.cli.views.progress import working
     from spmdpart.hub.generation import Generator, Sampling
-    from spmdpart.loading import find_checkpoint
+    from spmdpart.hub.loading import find_checkpoint
     from spmdpart.runtime.devices import describe
     from spmdpart.runtime.process import tune_process
-    from spmdpart.views.console import console
-    from spmdpart.views.progress import working
-    from spmdpart.views.units import plural
 
     checkpoint = find_checkpoint(args.file)
     tokenizer = checkpoint.tokenizer()
@@ -55,7 +55,7 @@ def run(args: Namespace) -> int:
     if later:
         seconds = later[-1][0] - first
         figures += f" Decode: {plural(written, 'token')} in {seconds:.2f} s, {written / seconds:,.1f} tokens/s."
-    where = f"Ran on {describe(generator.decode.mesh)} ({generator.decode.stages.final.mesh})."
+    where = f"Ran on {describe(generator.decode.mesh)} ({generator.decode.compiled.final.mesh})."
     console(stderr=True).print("", where, figures, sep="\n", soft_wrap=True)
     return 0
 
@@ -73,8 +73,8 @@ def _print_texts(
     tokenizer: Tokenizer, texts: list[str], prompts: list[list[int]], stream: Iterable[list[int | None]]
 ) -> list[tuple[float, int]]:
     """Stream the first text, and print the others after it. Gives each step's time and number of tokens."""
+    from spmdpart.cli.views.console import printable
     from spmdpart.hub.tokenizer import TextStream
-    from spmdpart.views.console import printable
 
     decoders = [TextStream(tokenizer, prompt) for prompt in prompts]
     pending, steps = list(texts), []

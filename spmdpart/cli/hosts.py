@@ -2,7 +2,7 @@
 
 from argparse import ArgumentParser, Namespace
 
-from spmdpart.ir.source import Error
+from spmdpart.base.errors import Error
 
 EXPLICIT = "--coordinator HOST:PORT --processes N --process I"
 

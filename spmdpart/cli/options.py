@@ -8,10 +8,11 @@ from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
-from spmdpart.ir.source import Error
+from spmdpart.base.errors import Error
 
 if TYPE_CHECKING:
-    from spmdpart.model import Model, Options
+    from spmdpart.api.model import Model
+    from spmdpart.compiler.program import Options
 
 
 def number(kind: Callable[[str], Any], least: int, limit: int = 2**31) -> Callable[[str], Any]:
@@ -83,10 +84,10 @@ def compile_options(args: Namespace) -> Options:
 
 def load_model(args: Namespace) -> Model:
     """With its plan made, which can take a while."""
-    from spmdpart.loading import load
-    from spmdpart.views.progress import working
+    from spmdpart.cli.views.progress import working
+    from spmdpart.hub.loading import load
 
     with working("planning"):
         model = load(args.file, program=args.program, **compile_options(args))
-        _ = model.stages.final
+        _ = model.compiled
     return model

@@ -7,8 +7,8 @@ from itertools import combinations, product
 from pathlib import Path
 from typing import NamedTuple
 
-from spmdpart.ir.source import Error
-from spmdpart.training.places import RunPath, is_url, run_parts
+from spmdpart.base.errors import Error
+from spmdpart.train.places import RunPath, is_url, run_parts
 
 # The options that name what a command writes. Every other option whose value is a path names what it reads.
 OUTPUTS = ("out", "export")
@@ -56,8 +56,8 @@ def _program_uses(args: Namespace) -> Iterator[Use]:
     """What is named by a word that need not be a path."""
     if "file" not in args:
         return
-    from spmdpart.cost.profile import bundled_profiles
-    from spmdpart.loading import files_of
+    from spmdpart.hub.loading import files_of
+    from spmdpart.machine.profile import bundled_profiles
 
     yield from (Use("the program", file) for file in files_of(args.file, args.program))
     if name := args.hardware:

@@ -1,8 +1,8 @@
 import json
 from argparse import ArgumentParser, Namespace
 
+from spmdpart.base.errors import Error
 from spmdpart.cli.options import add_program, assignments, compile_options, positive
-from spmdpart.ir.source import Error
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -18,11 +18,11 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> int:
-    from spmdpart.cost.plans import find_plans
+    from spmdpart.cli.views.console import console, print_error
+    from spmdpart.cli.views.plans import plans_view
+    from spmdpart.cli.views.progress import working
     from spmdpart.grammar.elaborate import constant_expression
-    from spmdpart.views.console import console, print_error
-    from spmdpart.views.plans import plans_view
-    from spmdpart.views.progress import working
+    from spmdpart.hub.loading import find_plans
 
     lists = assignments("--sweep", args.sweep, "E=32,64")
     sweep = {name: [constant_expression(value.strip()) for value in text.split(",")] for name, text in lists.items()}

@@ -5,18 +5,18 @@ import zlib
 from argparse import Namespace
 from dataclasses import asdict
 
+from spmdpart.api.model import Model
+from spmdpart.base.errors import Error
 from spmdpart.cli.options import assignments
 from spmdpart.hub.checkpoint import read_json
+from spmdpart.hub.loading import identify
 from spmdpart.hub.model import PretrainedModel
-from spmdpart.ir.source import Error
-from spmdpart.loading import identify
-from spmdpart.model import Model
-from spmdpart.training.batches import Batches
-from spmdpart.training.examples import hold_arrays
-from spmdpart.training.format1 import TextData, completed
-from spmdpart.training.loop import Run
-from spmdpart.training.record import Described, Record, compare, files_digest
-from spmdpart.training.settings import Settings
+from spmdpart.train.batches import Batches
+from spmdpart.train.examples import hold_arrays
+from spmdpart.train.format1 import TextData, completed
+from spmdpart.train.loop import Run
+from spmdpart.train.record import Described, Record, compare, files_digest
+from spmdpart.train.settings import Settings
 
 
 def describe(model: Model, settings: Settings, batches: Batches, args: Namespace) -> Described:
@@ -41,7 +41,7 @@ def resume(training: Run, record: Record, model: Model, args: Namespace) -> list
         fix = f"start a new run from its weights, with --weights {args.out}"
         raise Error(f"the run has the state of {old['optimizer']}, which {new['optimizer']} cannot use", help=fix)
     if record.checksums is None:
-        old = completed(old, new, lambda: _text(model, args), model.stages.elaborated)
+        old = completed(old, new, lambda: _text(model, args), model.program.graph)
     changes, notes = compare(old, new)
     if changes and not args.allow_changes:
         fix = "repeat its command with --resume, or add --allow-changes if you mean them"

@@ -17,26 +17,26 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> int:
     check_destination(args.out)
     model = load_model(args)
-    join_hosts(args, model.stages.elaborated.mesh.devices)
+    join_hosts(args, model.program.graph.mesh.devices)
 
+    from spmdpart.api.loads import loads, with_routes
+    from spmdpart.base.units import plural
+    from spmdpart.cli.views.console import console
+    from spmdpart.cli.views.loads import loads_view
+    from spmdpart.cli.views.outputs import outputs_table
+    from spmdpart.cli.views.progress import working
+    from spmdpart.cli.views.summary import traffic_line
     from spmdpart.runtime.devices import describe
     from spmdpart.runtime.files import write_arrays
     from spmdpart.runtime.hosts import collect, is_first
-    from spmdpart.runtime.loads import loads, with_routes
     from spmdpart.runtime.process import tune_process
-    from spmdpart.views.console import console
-    from spmdpart.views.loads import loads_view
-    from spmdpart.views.outputs import outputs_table
-    from spmdpart.views.progress import working
-    from spmdpart.views.summary import traffic_line
-    from spmdpart.views.units import plural
 
     tune_process()
     with working("compiling and running"):
         values, made_up = gather_values(model, args)
         watched = with_routes(model)
         start = time.perf_counter()
-        arrays = collect(watched(**values).items())
+        arrays = collect(watched.call(values).items())
         seconds = time.perf_counter() - start
     if not is_first():
         return 0
@@ -44,7 +44,7 @@ def run(args: Namespace) -> int:
     if args.out:
         write_arrays(args.out, outputs)
     out = console()
-    out.print(f"Ran on {describe(model.mesh)} ({model.stages.final.mesh}) in {seconds:.2f} s, compilation included.")
+    out.print(f"Ran on {describe(model.mesh)} ({model.compiled.final.mesh}) in {seconds:.2f} s, compilation included.")
     out.print(traffic_line(model.report()))
     if made_up:
         names = ", ".join(made_up) if len(made_up) <= 6 else plural(len(made_up), "tensor")

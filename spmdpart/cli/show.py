@@ -6,15 +6,15 @@ from argparse import REMAINDER, ArgumentParser, Namespace
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from spmdpart.base.errors import Error
 from spmdpart.cli import Parser
 from spmdpart.cli.budget import add_budget, breaches, print_breaches
 from spmdpart.cli.options import add_program, load_model
-from spmdpart.ir.source import Error
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
 
-    from spmdpart.model import Model
+    from spmdpart.api.model import Model
 
 STAGES = ["graph", "gradient", "layouts", "partitioned", "final", "code"]
 # A program whose outline is longer than this is shown as its source.
@@ -46,48 +46,48 @@ def run(args: Namespace) -> int:
     if args.json:
         print(json.dumps(model.report(), indent=2))
     elif args.dot or args.mermaid:
-        from spmdpart.views.export import dot, mermaid
+        from spmdpart.cli.views.export import dot, mermaid
 
-        print("\n".join((dot if args.dot else mermaid)(model.stages.final)))
+        print("\n".join((dot if args.dot else mermaid)(model.compiled.final)))
     else:
-        from spmdpart.views.console import print_apart
+        from spmdpart.cli.views.console import print_apart
 
         print_apart(list(_views(model, args)))
     return print_breaches(found)
 
 
 def _views(model: Model, args: Namespace) -> Iterator[RenderableType]:
-    from spmdpart.explain.tensors import find_tensors
-    from spmdpart.views.graph import outline, stage_view
-    from spmdpart.views.memory import memory_view
-    from spmdpart.views.schedule import schedule_views
-    from spmdpart.views.source import SourceView
-    from spmdpart.views.summary import summary
-    from spmdpart.views.tiles import tiles_view
-    from spmdpart.views.units import plural
-    from spmdpart.views.versus import versus_view
+    from spmdpart.base.units import plural
+    from spmdpart.cli.views.graph import outline, stage_view
+    from spmdpart.cli.views.memory import memory_view
+    from spmdpart.cli.views.schedule import schedule_views
+    from spmdpart.cli.views.source import SourceView
+    from spmdpart.cli.views.summary import summary
+    from spmdpart.cli.views.tiles import tiles_view
+    from spmdpart.cli.views.versus import versus_view
+    from spmdpart.inspect.tensors import find_tensors
 
-    stages = model.stages
+    compiled = model.compiled
     if args.tiles is not None:
-        tensors = find_tensors(stages.plan, args.tiles)
-        yield from (tiles_view(tensor.name, tensor.placement, stages.final.mesh) for tensor in tensors[:MOST_TILED])
+        tensors = find_tensors(compiled.plan, args.tiles)
+        yield from (tiles_view(tensor.name, tensor.placement, compiled.final.mesh) for tensor in tensors[:MOST_TILED])
         if rest := tensors[MOST_TILED:]:
             yield f"The name fits {plural(len(rest), 'more tensor')}."
     elif args.schedule:
-        yield from list(schedule_views(stages)) or ["The program has no pipeline of more than one stage."]
+        yield from list(schedule_views(compiled)) or ["The program has no pipeline of more than one stage."]
     elif args.peak:
-        yield memory_view(stages.memory)
+        yield memory_view(compiled.memory)
     elif args.versus is not None:
-        yield versus_view([args.file, shlex.join(args.versus)], [stages, load_model(_second(args)).stages])
+        yield versus_view([args.file, shlex.join(args.versus)], [compiled, load_model(_second(args)).compiled])
     else:
         if args.stage:
-            yield from (stage_view(stages, stage) for stage in (STAGES if args.stage == "all" else [args.stage]))
+            yield from (stage_view(compiled, stage) for stage in (STAGES if args.stage == "all" else [args.stage]))
         elif not args.summary:
-            graph = outline(stages)
+            graph = outline(compiled)
             is_graph = args.graph or (not args.source and len(graph.shown) <= LONGEST_OUTLINE)
-            yield graph if is_graph else SourceView(stages)
-            yield from schedule_views(stages)
-        yield summary(stages, model.report())
+            yield graph if is_graph else SourceView(compiled)
+            yield from schedule_views(compiled)
+        yield summary(compiled, model.report())
 
 
 def _second(args: Namespace) -> Namespace:

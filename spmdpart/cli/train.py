@@ -4,20 +4,20 @@ from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from contextlib import closing
 from typing import TYPE_CHECKING, Any
 
+from spmdpart.base.errors import Error
+from spmdpart.base.extras import require_extra
 from spmdpart.cli.hosts import add_hosts, join_hosts
 from spmdpart.cli.options import add_program, amount, compile_options, natural, number, positive
 from spmdpart.cli.paths import local_file
 from spmdpart.cli.values import add_weights, check_destination, read_weights
-from spmdpart.extras import require_extra
-from spmdpart.ir.source import Error
-from spmdpart.training.places import RunPath
-from spmdpart.training.settings import WHOLE_MOMENTS, Phase, Settings
+from spmdpart.train.places import RunPath
+from spmdpart.train.settings import WHOLE_MOMENTS, Phase, Settings
 
 if TYPE_CHECKING:
-    from spmdpart.model import Model
-    from spmdpart.training.batches import Batches
-    from spmdpart.training.folder import RunFolder
-    from spmdpart.training.loop import Run
+    from spmdpart.api.model import Model
+    from spmdpart.train.batches import Batches
+    from spmdpart.train.folder import RunFolder
+    from spmdpart.train.loop import Run
 
 STEPS = 1000
 RATES = {"adamw": 1e-3, "adafactor": 1e-2}  # Adafactor's is relative to each weight's size
@@ -73,18 +73,18 @@ def run(args: Namespace) -> int:
     require_extra("train", "training", "optax", "orbax", "tokenizers")
     args.optimizer_state = WHOLE_MOMENTS[args.optimizer]
     model = _load(args)
-    join_hosts(args, model.stages.elaborated.mesh.devices)
+    join_hosts(args, model.program.graph.mesh.devices)
 
     from spmdpart.cli.resuming import describe
+    from spmdpart.cli.views.console import console, one_line, print_error
+    from spmdpart.cli.views.progress import working
+    from spmdpart.cli.views.training import Progress
     from spmdpart.runtime.files import write_arrays
     from spmdpart.runtime.hosts import collect, is_first, on_first
     from spmdpart.runtime.process import tune_process
-    from spmdpart.training.folder import IfExists, RunFolder
-    from spmdpart.training.loop import Diverged, Intervals, Run
-    from spmdpart.training.trainer import Trainer
-    from spmdpart.views.console import console, one_line, print_error
-    from spmdpart.views.progress import working
-    from spmdpart.views.training import Progress
+    from spmdpart.train.folder import IfExists, RunFolder
+    from spmdpart.train.loop import Diverged, Intervals, Run
+    from spmdpart.train.trainer import Trainer
 
     tune_process()
     folder = RunFolder(args.out)
@@ -139,7 +139,7 @@ def _settings(args: Namespace) -> Settings:
 
 def _load(args: Namespace) -> Model:
     """Not yet planned, since only the training step and the held-out loss will run."""
-    from spmdpart.loading import load
+    from spmdpart.hub.loading import load
 
     return load(args.file, program=args.program, **compile_options(args))
 
@@ -153,14 +153,14 @@ def _without_dropout(args: Namespace) -> Model | None:
 
 def _batches(model: Model, args: Namespace) -> Batches:
     from spmdpart.hub.model import PretrainedModel
-    from spmdpart.training.batches import Batches
-    from spmdpart.training.examples import hold_arrays, read_examples
-    from spmdpart.training.text import Bytes, Tokenizer, TokenizerFile
+    from spmdpart.train.batches import Batches
+    from spmdpart.train.examples import hold_arrays, read_examples
+    from spmdpart.train.text import Bytes, Tokenizer, TokenizerFile
 
     tokenizer: Tokenizer = TokenizerFile(args.tokenizer) if args.tokenizer else Bytes()
     if isinstance(model, PretrainedModel) and not (args.tokenizer or hold_arrays(args.data)):
         tokenizer = TokenizerFile(model.checkpoint.require("tokenizer.json"), model.checkpoint.stop_tokens())
-    return Batches(read_examples(model.stages.elaborated, args.data, tokenizer, args.columns), args.seed, args.held_out)
+    return Batches(read_examples(model.program.graph, args.data, tokenizer, args.columns), args.seed, args.held_out)
 
 
 def _check_export(args: Namespace, folder: RunFolder) -> None:
@@ -187,15 +187,15 @@ def _begin(training: Run, model: Model, args: Namespace, given: dict[str, Any] |
 
 
 def _overview(training: Run) -> list[str]:
+    from spmdpart.base.units import plural
+    from spmdpart.cli.views.summary import traffic_line
     from spmdpart.runtime.devices import describe
-    from spmdpart.views.summary import traffic_line
-    from spmdpart.views.units import plural
 
     model, batches, settings = training.trainer.model, training.batches, training.trainer.settings
     report, per_step, entropy = model.report(), batches.size * settings.accumulate, batches.unigram_entropy()
     epochs = settings.steps * per_step / len(batches.training)
     return [
-        f"Training {plural(report['parameters'], 'weight')} on {describe(model.mesh)} ({model.stages.final.mesh}).",
+        f"Training {plural(report['parameters'], 'weight')} on {describe(model.mesh)} ({model.compiled.final.mesh}).",
         traffic_line(report),
         f"{plural(settings.steps, 'step')} of {per_step:,} from {plural(len(batches.training), 'example')}: "
         f"{epochs:,.2f} epochs. {len(batches.held_out):,} more are held out"

@@ -8,14 +8,14 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from spmdpart.base.errors import Error, suggestion
+from spmdpart.base.extras import require_extra
 from spmdpart.cli.options import natural
 from spmdpart.cli.paths import local_file
-from spmdpart.extras import require_extra
-from spmdpart.ir.source import Error, suggestion
-from spmdpart.training.places import RunPath, is_url
+from spmdpart.train.places import RunPath, is_url
 
 if TYPE_CHECKING:
-    from spmdpart.model import Model
+    from spmdpart.api.model import Model
 
 
 def add_values(parser: ArgumentParser) -> None:
@@ -46,13 +46,13 @@ def check_destination(path: Path | None, coming: str | None = None) -> None:
 
 def gather_values(model: Model, args: Namespace) -> tuple[dict[str, Any], list[str]]:
     """Every argument of the model on its devices, and the names of those that were made up."""
+    from spmdpart.api.ids import check_ids
     from spmdpart.runtime.arrays import host_array
     from spmdpart.runtime.devices import require_peak
     from spmdpart.runtime.files import read_arrays
-    from spmdpart.runtime.ids import check_ids
     from spmdpart.runtime.samples import sample
 
-    require_peak(model.mesh, model.stages)
+    require_peak(model.mesh, model.compiled)
     values: dict[str, Any] = {}
     given = {}
     for name, file in args.input:
@@ -65,7 +65,7 @@ def gather_values(model: Model, args: Namespace) -> tuple[dict[str, Any], list[s
         given[name] = host_array(model.inputs[name], arrays[name])
     if args.weights:
         values = read_weights(model, args.weights, given=values) | values
-    graph = model.stages.elaborated
+    graph = model.program.graph
     missing = [port for port in graph.inputs if port.name not in values]
     fresh = model.init(args.seed) if any(port.initializer for port in missing) else {}
     values |= {port.name: fresh[port.name] for port in missing if port.initializer}
@@ -80,7 +80,7 @@ def read_weights(model: Model, path: str, given: Iterable[str] = ()) -> dict[str
 
     if is_url(path) or os.path.isdir(path):
         require_extra("train", "reading a checkpoint", "orbax")
-        from spmdpart.training.folder import latest_weights
+        from spmdpart.train.folder import latest_weights
 
         values = latest_weights(path, model)
     else:

@@ -9,14 +9,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from spmdpart.extras import require_extra
+from spmdpart.base.errors import Error
+from spmdpart.base.extras import require_extra
+from spmdpart.base.files import read_text
 from spmdpart.grammar.checkpoints import ConfiguredSource
 from spmdpart.grammar.draft import Config
 from spmdpart.grammar.parser import read_source
 from spmdpart.hub.config import interpreted
 from spmdpart.hub.tokenizer import read_tokenizer
-from spmdpart.ir.source import Error
-from spmdpart.text import read_text
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer

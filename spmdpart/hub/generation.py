@@ -11,11 +11,11 @@ from typing import Any, NamedTuple, Unpack
 import numpy as np
 from numpy.typing import NDArray
 
+from spmdpart.base.errors import Error
+from spmdpart.compiler.program import Options
 from spmdpart.hub.checkpoint import Checkpoint
 from spmdpart.hub.model import PretrainedModel
 from spmdpart.ir.layout import format_pin
-from spmdpart.ir.source import Error
-from spmdpart.model import Options
 from spmdpart.runtime.devices import device_mesh, require_peak
 
 # Chunks bound the memory of a long prompt. Lengths are rounded up, so that similar requests share compiled code.
@@ -76,13 +76,13 @@ class Generator:
         options["consts"] = {**given, **own, "S": self.chunk}
         self.prefill = PretrainedModel(checkpoint, program, options)
         self._vocabulary: Any = checkpoint.config.settings.get("vocab_size", math.inf)
-        require_peak(self.prefill.mesh, self.prefill.stages)
+        require_peak(self.prefill.mesh, self.prefill.compiled)
         self._values = self.decode.init()
         self._requests = 0
 
     def _widens_cache(self) -> bool:
         """A CPU writes to a 16-bit array through an f32 copy of all of it."""
-        graph = self.decode.stages.elaborated
+        graph = self.decode.program.graph
         is_narrow = any(port.kind == "state" and port.type.dtype in ("bf16", "f16") for port in graph.inputs)
         return is_narrow and device_mesh(graph.mesh).devices.flat[0].platform == "cpu"
 

@@ -7,11 +7,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from spmdpart.api.model import Model, own_devices
+from spmdpart.base.errors import Error
+from spmdpart.compiler.program import Options, Program, target_of
 from spmdpart.hub.checkpoint import Checkpoint
-from spmdpart.ir.source import Error
-from spmdpart.model import Model, Options, build
-from spmdpart.passes.derive import initialization
-from spmdpart.passes.stages import Stages
+from spmdpart.machine.target import Target
+from spmdpart.passes.whole.derive import initialization
 
 _log = logging.getLogger(__name__)
 
@@ -21,9 +22,8 @@ class PretrainedModel(Model):
 
     def __init__(self, checkpoint: Checkpoint, program: Path | None, options: Options) -> None:
         source, directory = checkpoint.source(program)
-        built = build(source, directory, options)
-        super().__init__(built.stages, built._devices)
-        self.with_consts = built.with_consts
+        target = target_of(options)
+        super().__init__(Program.parse(source, directory, options), target, own_devices(options))
         self.checkpoint, self._config, self._is_bundled = checkpoint, source.config, program is None
 
     def init(self, seed: int = 0) -> dict[str, Any]:
@@ -50,8 +50,6 @@ class PretrainedModel(Model):
 
     def fresh(self, seed: int = 0) -> dict[str, Any]:
         """The state, and the params that the checkpoint does not hold."""
-        from spmdpart.runtime.executable import Executable
-
-        final = self.stages.final
+        final = self.compiled.final
         graph = initialization(replace(final, inputs=tuple(port for port in final.inputs if not port.checkpoint)))
-        return Executable(Stages(graph), self.mesh).call({"seed": seed}) if graph.outputs else {}
+        return Model(Program(graph), Target(), self.mesh)(seed=seed) if graph.outputs else {}

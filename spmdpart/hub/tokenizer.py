@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from spmdpart.extras import require_extra
-from spmdpart.ir.source import Error
-from spmdpart.text import read_text
+from spmdpart.base.errors import Error
+from spmdpart.base.extras import require_extra
+from spmdpart.base.files import read_text
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer

@@ -9,11 +9,11 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
+from spmdpart.base.errors import Error
 from spmdpart.grammar.checkpoints import StoredName
 from spmdpart.hub.checkpoint import Checkpoint
 from spmdpart.hub.tensors import FLOATS, HEAD, ROPE_TABLE
 from spmdpart.ir.graph import Port
-from spmdpart.ir.source import Error
 from spmdpart.ir.types import Shape
 from spmdpart.runtime.arrays import Padded, stored_rows, wrap
 

@@ -11,9 +11,9 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
+from spmdpart.base.spans import Span
 from spmdpart.ir.layout import Axes, Layout, Mesh, Pin, Placement
 from spmdpart.ir.schedule import Schedule
-from spmdpart.ir.source import Span
 from spmdpart.ir.types import DType, Shape, TensorType
 
 if TYPE_CHECKING:

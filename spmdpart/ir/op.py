@@ -7,9 +7,9 @@ from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
+from spmdpart.base.errors import Error
 from spmdpart.ir.graph import Block, Node, Value
 from spmdpart.ir.layout import Axes
-from spmdpart.ir.source import Error
 from spmdpart.ir.types import BF16, Shape, TensorType
 
 if TYPE_CHECKING:

@@ -4,10 +4,10 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
+from spmdpart.base.spans import Span
 from spmdpart.ir.graph import Block, Graph, Node, Value
 from spmdpart.ir.ops.constants import Constant
 from spmdpart.ir.ops.control import Scan
-from spmdpart.ir.source import Span
 
 
 class Line(NamedTuple):

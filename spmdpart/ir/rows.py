@@ -6,11 +6,12 @@ Their buffer is never built, so each op on them must treat every row alone. The 
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from spmdpart.base.errors import Error
+from spmdpart.base.spans import Span
 from spmdpart.ir.graph import Graph, Node, Value, walk
 from spmdpart.ir.op import Dims, Factor
 from spmdpart.ir.ops.constants import Constant
 from spmdpart.ir.ops.routing import Dispatch, Routed
-from spmdpart.ir.source import Error, Span
 
 
 class Packing(NamedTuple):

@@ -4,7 +4,7 @@ import math
 from enum import StrEnum
 from typing import NamedTuple
 
-from spmdpart.ir.source import Error
+from spmdpart.base.errors import Error
 
 Shape = tuple[int, ...]
 Scalar = bool | int | float

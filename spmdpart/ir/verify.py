@@ -5,6 +5,14 @@ from collections.abc import Iterable
 from spmdpart.ir.graph import Graph, Node, Value, walk
 from spmdpart.ir.ops.packed import RowLoop
 
+IS_ON = False  # tests turn it on
+
+
+def verified(graph: Graph) -> Graph:
+    if IS_ON:
+        verify(graph)
+    return graph
+
 
 def verify(graph: Graph) -> None:
     """Each value is defined once and before its uses, types follow the ops' rules, and tiles fit their layouts."""

@@ -9,8 +9,8 @@ import numpy as np
 from jax.sharding import NamedSharding
 from numpy.typing import NDArray
 
+from spmdpart.base.errors import Error
 from spmdpart.ir.graph import Port
-from spmdpart.ir.source import Error
 from spmdpart.ir.types import BF16, F16, F32, I32, Shape
 
 # Each dtype holds every integer up to this size.

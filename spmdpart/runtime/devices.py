@@ -13,12 +13,12 @@ from jax.experimental import mesh_utils
 from jax.experimental.compilation_cache import compilation_cache
 from numpy.typing import NDArray
 
+from spmdpart.base.errors import Error
+from spmdpart.base.units import format_bytes
+from spmdpart.compiler.compile import Compiled
 from spmdpart.ir.graph import Port
 from spmdpart.ir.layout import Mesh
-from spmdpart.ir.source import Error
 from spmdpart.ir.types import Shape
-from spmdpart.passes.stages import Stages
-from spmdpart.views.units import format_bytes
 
 # JAX fixes its devices on first use, so there are always enough for the next model of an ordinary size.
 LEAST_FAKE_DEVICES = 8
@@ -127,10 +127,10 @@ def require_memory(mesh: jax.sharding.Mesh, ports: Iterable[Port]) -> None:
     _require(mesh, sum(port.value.type.bytes for port in ports), "the program's tensors take")
 
 
-def require_peak(mesh: jax.sharding.Mesh, stages: Stages, has_optimizer: bool = False) -> None:
+def require_peak(mesh: jax.sharding.Mesh, compiled: Compiled, has_optimizer: bool = False) -> None:
     """Likewise for a whole step, with its activations."""
-    require_memory(mesh, stages.final.inputs)
-    peak = stages.memory.peak
+    require_memory(mesh, compiled.final.inputs)
+    peak = compiled.memory.peak
     needed = peak.total - (0 if has_optimizer else peak.bytes["optimizer"])
     _require(mesh, round(needed / (1 + PREDICTION_ERROR)), "a step is predicted to take at least")
 

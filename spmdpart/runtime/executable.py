@@ -12,9 +12,11 @@ import numpy as np
 from jax.custom_derivatives import SymbolicZero
 from jax.sharding import AxisType, NamedSharding
 
-from spmdpart.ir.source import Error, suggestion
-from spmdpart.passes.derive import cotangent_name, gradient_name, initialization, pullback
-from spmdpart.passes.stages import Stages
+from spmdpart.base.errors import Error, suggestion
+from spmdpart.compiler.compile import Compiled
+from spmdpart.compiler.search import best
+from spmdpart.machine.target import Target
+from spmdpart.passes.whole.derive import cotangent_name, gradient_name, initialization, pullback
 from spmdpart.runtime import arrays
 from spmdpart.runtime.devices import keep_collectives_in_order, require_memory, require_peak
 
@@ -33,10 +35,10 @@ def load_source(text: str) -> dict[str, Any]:
 class Executable:
     """`program` is the `shard_map`, from one dict of padded arrays to another, and `inputs` describes the first."""
 
-    def __init__(self, stages: Stages, mesh: jax.sharding.Mesh) -> None:
+    def __init__(self, compiled: Compiled, mesh: jax.sharding.Mesh) -> None:
         keep_collectives_in_order(mesh)
-        self.stages, self.mesh, module = stages, mesh, load_source(stages.source)
-        self.ports = {port.name: port for port in stages.final.inputs}
+        self.compiled, self.mesh, module = compiled, mesh, load_source(compiled.source)
+        self.ports = {port.name: port for port in compiled.final.inputs}
         self.state = [name for name, port in self.ports.items() if port.kind == "state"]
         self.program: Callable[[Arrays], Arrays] = module["program"](mesh)
         self.inputs, self.outputs = (
@@ -62,7 +64,7 @@ class Executable:
 
     @cached_property
     def _initializer(self) -> "Executable":
-        return Executable(Stages(initialization(self.stages.final)), self.mesh)
+        return Executable(best(initialization(self.compiled.final), Target()), self.mesh)
 
     def place(self, values: Mapping[str, Any]) -> Arrays:
         self._reject_unknown(values)
@@ -105,7 +107,7 @@ class Executable:
 
     @cached_property
     def _jitted(self) -> Callable[[Arrays, Arrays], Arrays]:
-        require_peak(self.mesh, self.stages)
+        require_peak(self.mesh, self.compiled)
 
         def model(values: Arrays, state: Arrays) -> Arrays:
             return self._wrapped(self._differentiable(self._padded(values | state)))
@@ -124,7 +126,7 @@ class Executable:
         }
 
     def _wrapped(self, outputs: Arrays) -> Arrays:
-        return {port.name: arrays.wrap(port, outputs[port.name]) for port in self.stages.final.outputs}
+        return {port.name: arrays.wrap(port, outputs[port.name]) for port in self.compiled.final.outputs}
 
     def _padded(self, values: Arrays) -> Arrays:
         self._reject_unknown(values)
@@ -181,7 +183,7 @@ class Executable:
             seeds = {
                 n: g for n, g in cotangents.items() if not isinstance(g, SymbolicZero) and g.dtype != jax.dtypes.float0
             }
-            seeded = {cotangent_name(self.stages.elaborated, name): g for name, g in seeds.items()}
+            seeded = {cotangent_name(self.compiled.elaborated, name): g for name, g in seeds.items()}
             gradients = self._pullback(frozenset(seeds), wanted)._differentiable(values | seeded)
             return ({name: gradients.get(gradient_name(name)) for name in values},)
 
@@ -191,8 +193,8 @@ class Executable:
         return differentiable
 
     def _compile_pullback(self, seeded: frozenset[str], wanted: frozenset[str]) -> "Executable":
-        graph = pullback(self.stages.elaborated, self.stages.final, seeded, wanted)
-        return Executable(self.stages.with_graph(graph), self.mesh)
+        graph = pullback(self.compiled.elaborated, self.compiled.final, seeded, wanted)
+        return Executable(best(graph, self.compiled.target), self.mesh)
 
 
 @jax.tree_util.register_static

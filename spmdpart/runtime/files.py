@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
-from spmdpart.atomic import replacing
-from spmdpart.ir.source import Error
+from spmdpart.base.errors import Error
+from spmdpart.base.files import replacing
 
 
 def each_array(path: Path, name: str = "") -> Iterator[tuple[str, NDArray[Any]]]:

@@ -58,7 +58,7 @@ class Nested:
 
 
 class Exchange(Protocol):
-    """A way for a routing op to move its own tokens. See `spmdpart.passes.exchange`."""
+    """A way for a routing op to move its own tokens. See `spmdpart.passes.layout.exchange`."""
 
     def partition(self, op: Routed, tiles: Tiles) -> Value: ...
 

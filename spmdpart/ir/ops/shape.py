@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from spmdpart.base.errors import Error
 from spmdpart.ir.graph import Node, Value
 from spmdpart.ir.op import Cotangents, Op, Rule, Types, Values, aligned, only
 from spmdpart.ir.ops.collectives import Realign
 from spmdpart.ir.ops.constants import Iota
-from spmdpart.ir.source import Error
 from spmdpart.ir.types import Shape, TensorType, broadcast_shapes
 
 if TYPE_CHECKING:

@@ -1,0 +1,1 @@
+"""From the program of one device to Python source."""

@@ -1,0 +1,93 @@
+"""What the planner minimises: bytes, or predicted time."""
+
+from collections.abc import Iterable, Sequence
+from functools import cache
+
+from spmdpart.base.errors import Error
+from spmdpart.ir.graph import Graph, Value
+from spmdpart.ir.layout import Mesh
+from spmdpart.ir.op import Op, Transfer, Types
+from spmdpart.ir.types import F32
+from spmdpart.machine.fusion import bytes_touched, fused_values
+from spmdpart.machine.target import Target
+
+NANOSECONDS = 1e9
+# What settles ties between equally fast plans, as a share of the time that it takes to read the bytes in question.
+TIE = 1e-3
+
+
+class Objective:
+    """The objective when no hardware is named: bytes received, with small charges that only settle ties."""
+
+    # Contractions use every axis that annotations bring to them, so bytes are never saved by repeating matmuls.
+    forces_splits = True
+    # Whether inputs and params may be split, and axes used, where no annotation suggests it.
+    explores = False
+    # An axis is not placed again for a gain below this share of the whole cost.
+    negligible = 1e-3
+    # The most that receiving one more byte can cost.
+    byte = 1.0
+    # The f32 numbers that stay beside each trained weight.
+    optimizer_state = 0
+
+    def traffic(self, transfers: Iterable[Transfer]) -> float:
+        return sum(transfer.bytes + 24 for transfer in transfers)
+
+    def fused(self, graph: Graph) -> set[Value]:
+        """The values that are never stored, if that changes what `running` charges."""
+        return set()
+
+    def running(self, op: Op, flops: float, types: tuple[Types, Types], fused: Sequence[bool], share: float) -> float:
+        """Running an op once, on that `share` of its operands' and results' tiles."""
+        return 0
+
+    def making(self, tile_bytes: float) -> float:
+        """Any new tile. Of two plans that are otherwise equal, the one with smaller tiles wins."""
+        return 1e-4 * tile_bytes
+
+    def holding(self, tile_bytes: float) -> float:
+        """Keeping an unannotated input or output. Just under a byte each, so that a whole copy beats gathering one."""
+        return 0.95 * tile_bytes
+
+    def keeping(self, tile_bytes: float) -> float:
+        """Memory that stays in use for much of the step."""
+        return 0
+
+
+class TimeObjective(Objective):
+    """In nanoseconds, by the same prices as `spmdpart.machine.timing`, plus a price for memory."""
+
+    forces_splits = False
+    negligible = 0.005
+
+    def __init__(self, target: Target, mesh: Mesh, explores: bool, memory_price: float) -> None:
+        assert target.hardware is not None
+        self.hardware = hardware = target.hardware
+        if mesh.devices > (most := hardware.levels[-1].devices or mesh.devices):
+            help = "use fewer, or a profile with one more level of network"
+            raise Error(f"{hardware.name} joins at most {most:,} devices, not {mesh.devices:,}", help=help)
+        self.explores = explores
+        self.memory_price, self.optimizer_state = memory_price * NANOSECONDS, target.optimizer_state
+        self.per_byte = NANOSECONDS / hardware.memory_bandwidth
+        self.byte = NANOSECONDS / min(level.bandwidth for level in hardware.levels)
+        self.price = cache(lambda transfer: hardware.seconds(transfer, mesh) * NANOSECONDS)
+
+    def traffic(self, transfers: Iterable[Transfer]) -> float:
+        return sum(map(self.price, transfers))
+
+    def fused(self, graph: Graph) -> set[Value]:
+        return fused_values(graph)
+
+    def running(self, op: Op, flops: float, types: tuple[Types, Types], fused: Sequence[bool], share: float) -> float:
+        inputs, outputs = types
+        bytes = bytes_touched(op, inputs, outputs, fused) * share
+        return self.hardware.roofline(flops, inputs[0].dtype if inputs else F32, bytes) * NANOSECONDS
+
+    def making(self, tile_bytes: float) -> float:
+        return TIE * self.per_byte * tile_bytes
+
+    def holding(self, tile_bytes: float) -> float:
+        return 10 * TIE * self.per_byte * tile_bytes
+
+    def keeping(self, tile_bytes: float) -> float:
+        return self.memory_price * tile_bytes

@@ -1,0 +1,186 @@
+"""Which strategies the planner weighs at each site, and what each costs by itself."""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+
+from spmdpart.ir.graph import Graph, Value
+from spmdpart.ir.layout import Axes
+from spmdpart.ir.rows import Packing
+from spmdpart.machine.memory import optimizer_bytes
+from spmdpart.passes.layout.exchange import exchange_seconds, is_exchange, leaps
+from spmdpart.passes.layout.hints import Hints, Reach
+from spmdpart.passes.layout.objective import NANOSECONDS, Objective
+from spmdpart.passes.layout.sites import Signature, Site, Sites
+from spmdpart.passes.layout.solver import Floats
+from spmdpart.passes.layout.strategies import Assignment, Freedom, Strategy, placements
+
+# Packed rows cannot be resharded, so an annotation or a forced split among them may be impossible to meet.
+# There it is a wish, and missing it costs as much as holding this many copies of the site's operands.
+MISSED_WISH = 16
+# Of two plans that cost the same, the one that follows the annotations wins.
+UNHINTED = 0.05
+# Uneven splits are slow to price, so a larger graph has them only where annotations lead to them.
+MOST_SITES_PADDED = 300
+
+
+class Menu(NamedTuple):
+    strategies: Sequence[Strategy]
+    costs: Floats
+
+
+class Setting(NamedTuple):
+    """What a site's costs depend on, beside its signature."""
+
+    density: float | None  # given for a site among packed rows
+    fused: tuple[bool, ...]  # for each operand and result
+    copies: tuple[float, ...]  # of each result, that stay in memory for long
+
+
+class Options:
+    def __init__(
+        self, graph: Graph, hints: Hints, reach: dict[str, Reach], packed: dict[Value, Packing], objective: Objective
+    ) -> None:
+        mesh = graph.mesh
+        self.mesh, self.reach, self.packed, self.objective = mesh, reach, packed, objective
+        self.pads = len(hints.sites.all) <= MOST_SITES_PADDED
+        self.fused = objective.fused(graph)
+        self.lasting = _lasting(hints.sites, objective.optimizer_state, self.fused | packed.keys())
+        self.setting = cache(self._setting)
+        self.may_pend = _may_be_pending(hints.sites)
+        self.splits_weights = cache(lambda axis: hints.reach(axis, lambda site: site.role == "param"))
+        self.strategy = cache(lambda signature, assignment, rule: Strategy(mesh, signature, assignment, rule))
+        self.listed = cache(self._list)
+
+    def unsplit(self, site: Site) -> Strategy:
+        strategy: Strategy = self.strategy(site.signature, Assignment.empty(site.signature), 0)
+        return strategy
+
+    def menu(self, site: Site, current: Strategy, axes: Axes, is_new: bool) -> Menu:
+        """The site's strategies with `axes` placed anew and all others where `current` has them."""
+        freedoms = tuple(self._freedom(site, axis) for axis in axes)
+        kept = None if is_new else current
+        strategies, costs = self.listed(
+            site.signature, current.assignment.without(axes), freedoms, self.setting(site), kept
+        )
+        return Menu(strategies, costs * site.times)
+
+    def _setting(self, site: Site) -> Setting:
+        values = site.uses + site.defines
+        density = next((self.packed[value].density for value in values if value in self.packed), None)
+        copies = tuple(self.lasting.get(value, 0) / site.times for value in site.defines)
+        return Setting(density, tuple(value in self.fused for value in values), copies)
+
+    def _freedom(self, site: Site, axis: str) -> Freedom:
+        if axis in site.origin.manual:
+            return Freedom(axis, frozenset(), False, ())
+        linear = site.signature.rules[0].linear
+        groups = tuple(n for n, group in enumerate(linear) if any(site.uses[i] in self.may_pend for i in group))
+        if groups and site.role != "op" and site in self.splits_weights(axis):
+            groups = ()  # a loop never holds the whole gradient of a weight that is split
+        roams = self.objective.explores or site.role not in ("input", "param", "state")
+        return Freedom(axis, frozenset(self.reach[axis].get(site, ())), roams, groups, self.pads)
+
+    def _list(
+        self,
+        signature: Signature,
+        base: Assignment,
+        freedoms: Sequence[Freedom],
+        setting: Setting,
+        kept: Strategy | None,
+    ) -> Menu:
+        density = setting.density
+        is_wish = density is not None and signature.pin is not None
+        strategies = self._strategies(signature, base, freedoms)
+        if is_wish:
+            free = Signature(signature.role, signature.op, signature.inputs, signature.outputs, None)
+            granted, strategies = {s.assignment for s in strategies}, self._strategies(free, base, freedoms)
+        if density is not None:
+            strategies = [s for s in strategies if is_exchange(s) or not s.transfers]
+        missed = [float(is_wish and s.assignment not in granted) for s in strategies]
+        if self.objective.forces_splits and any(s.flops for s in strategies):
+            least = min((s.flops for s in strategies if not _unhinted(s, freedoms)), default=np.inf)
+            if density is None:
+                strategies = [s for s in strategies if s.flops <= least * 1.001]
+            missed = [max(s.flops / least - 1.001, 0) for s in strategies]
+        if kept and kept not in strategies:
+            strategies, missed = [*strategies, kept], [*missed, 0]
+        wish = MISSED_WISH * self.objective.byte * sum(t.bytes for t in signature.inputs) * (density or 0)
+        costs = [
+            self._cost(s, setting) + wish * miss + self.objective.holding(UNHINTED * _unhinted(s, freedoms))
+            for s, miss in zip(strategies, missed)
+        ]
+        return Menu(strategies, np.array(costs))
+
+    def _strategies(self, signature: Signature, base: Assignment, freedoms: Sequence[Freedom]) -> list[Strategy]:
+        assignments = [base]
+        for freedom in freedoms:
+            assignments = [new for old in assignments for new in placements(self.mesh, signature, old, freedom)]
+        assignments = [*assignments, *leaps(signature, assignments)]
+        rules = range(len(signature.rules))
+        strategies = [self.strategy(signature, assignment, rule) for assignment in assignments for rule in rules]
+        distinct: dict[object, Strategy] = {}
+        for strategy in strategies:
+            if strategy.is_possible:
+                distinct.setdefault((strategy.inputs, strategy.outputs), strategy)
+        return list(distinct.values())
+
+    def _cost(self, strategy: Strategy, setting: Setting) -> float:
+        signature, (inputs, outputs) = strategy.signature, strategy.placements
+        objective, share = self.objective, setting.density or 1
+        operands, results = ([placement.tile(self.mesh) for placement in side] for side in (inputs, outputs))
+        cost = objective.keeping(sum(copies * tile.bytes for copies, tile in zip(setting.copies, results)))
+        if signature.role in ("input", "param", "state", "output"):
+            (placement, *_) = outputs or inputs
+            is_even = placement.layout.padded(placement.type.shape, self.mesh) == placement.type.shape
+            return cost + objective.holding(placement.tile(self.mesh).bytes + (0 if is_even else 1))
+        if signature.op:
+            cost += objective.running(signature.op, strategy.flops * share, (operands, results), setting.fused, share)
+        # A pending tile counts double, so that a sum is not put off for no gain.
+        tiles = sum(tile.bytes * (2 if p.layout.pending else 1) for p, tile in zip(outputs, results))
+        cost += (
+            exchange_seconds(strategy) * NANOSECONDS if is_exchange(strategy) else objective.traffic(strategy.transfers)
+        )
+        return cost + objective.making(tiles * share)
+
+
+def _unhinted(strategy: Strategy, freedoms: Sequence[Freedom]) -> int:
+    return sum(f.axis in axes and factor not in f.hinted for f in freedoms for factor, axes in strategy.split.items())
+
+
+def _lasting(sites: Sites, optimizer_state: int, unstored: set[Value]) -> dict[Value, float]:
+    """The values that are kept for much of the step, each with the copies that it stands for.
+
+    They are arguments, stacks, and what the backward pass reads of the forward pass outside loops. A trained weight
+    also answers for its gradient and its optimiser's state.
+    """
+    found: dict[Value, float] = {}
+    for value, (site, _) in sites.makers.items():
+        is_read_late = any(user.origin.phase != "forward" for user, _ in sites.users.get(value, ()))
+        is_saved = is_read_late and site.origin.phase == "forward" and site.times == 1 and value not in unstored
+        if site.role == "param" and site.uses:
+            found[value] = 2 + optimizer_bytes(value.dtype, optimizer_state) / value.dtype.itemsize
+        elif site.is_port or site.role == "stack" or is_saved:
+            found[value] = 1
+    return found
+
+
+def _may_be_pending(sites: Sites) -> set[Value]:
+    """The results of sums, and what follows from them through linear ops and loops."""
+    found: set[Value] = set()
+    queue = [
+        value
+        for site in sites.all
+        for output, value in enumerate(site.defines)
+        if any(rule.summed(output) for rule in site.signature.rules)
+    ]
+    while queue:
+        value = queue.pop()
+        if value not in found:
+            found.add(value)
+            for site, position in sites.users.get(value, ()):
+                if any(position in group for group in site.signature.rules[0].linear):
+                    queue += site.defines
+    return found

@@ -1,0 +1,150 @@
+"""Why each collective is there, in a sentence or two."""
+
+from collections.abc import Collection, Iterable, Sequence
+
+from spmdpart.ir.graph import Value
+from spmdpart.ir.layout import Layout
+from spmdpart.ir.op import Dims
+from spmdpart.passes.layout.labels import annotation_label, annotator, at_line, op_label, size_label, value_label
+from spmdpart.passes.layout.propagate import Plan
+from spmdpart.passes.layout.sites import Site
+
+# Annotated sites, each with a mesh axis that it names.
+Causes = dict[Site, str]
+
+
+class Reason(str):
+    """The text, which also remembers what it is about: `value` on its way to `site`, or else that site's own op."""
+
+    sentences: Sequence[str]
+    subject: str
+    site: Site
+    value: Value | None
+    annotations: Sequence[Site]
+
+    @classmethod
+    def of(
+        cls, sentences: Sequence[str], subject: str, site: Site, value: Value | None, annotations: Iterable[Site]
+    ) -> "Reason":
+        reason = cls(" ".join(sentences))
+        reason.sentences, reason.subject, reason.site, reason.value = sentences, subject, site, value
+        reason.annotations = list(dict.fromkeys(annotations))
+        return reason
+
+
+def listed(words: Iterable[str]) -> str:
+    """a, b and c"""
+    *others, last = dict.fromkeys(words)
+    return f"{', '.join(others)} and {last}" if others else last
+
+
+def sentence(text: str) -> str:
+    """With a capital, unless it starts with one of the user's names."""
+    return f"{text[0].upper()}{text[1:]}." if text.startswith(("the ", "a ", "it ")) else f"{text}."
+
+
+def reshard_reason(plan: Plan, value: Value, user: Site, position: int) -> Reason:
+    maker, output = plan.sites.makers[value]
+    making, using = plan.strategies[maker], plan.strategies[user]
+    source, target = making.outputs[output], Layout(using.inputs[position].dims)
+    moved = {axis for old, new in zip(source.dims, target.dims) if old != new for axis in old + new}
+    subject = value_label(plan.sites, value)
+
+    if reduced := [axis for axis in source.pending if axis not in using.inputs[position].pending]:
+        given = _causes_of_sum(plan, value, reduced)
+        arrives = f"{subject} is a partial sum over {listed(reduced)}"
+        arrives += f": it sums over {_dimension(given)} split {_because(given)}" if given else ""
+    else:
+        given = _causes(plan, maker, making.rule.outputs[output], moved)
+        arrives = f"{subject} arrives {_lying(source, given)}"
+        if maker in given or _is_annotated(maker, source, target):
+            given, arrives = {}, f"{subject} arrives as {source}, as annotated{at_line(maker)}"
+
+    staying = {axis for old, new in zip(source.dims, target.dims) for axis in old if axis in new}
+    changing = moved - staying or moved
+    taken = _causes(plan, user, using.rule.inputs[position], changing)
+    if user in taken or _is_annotated(user, source, target):
+        who = f"{library} annotates it" if (library := annotator(user)) else "it is annotated"
+        needs = f"{who} as {target}{at_line(user)}"
+    else:
+        who = f"the {user.role} {user.name}" if user.is_port else op_label(user)
+        needs = f"{who} needs {'the total' if reduced else 'it'}"
+        if moved and not taken and (taken := _causes(plan, user, using.rule.factors, changing)):
+            needs += f" {_plainly(target)}, since it splits another dimension {_like(taken)}"
+        elif moved:
+            needs += f" {_lying(target, taken)}"
+    ends = [site for site in (maker, user) if site.signature.pin is not None]
+    return Reason.of([sentence(arrives), sentence(needs)], subject, user, value, [*given, *taken, *ends])
+
+
+def op_reason(plan: Plan, site: Site) -> str:
+    """For the collectives inside an op that works across a split dimension."""
+    strategy = plan.strategies[site]
+    axes = [axis for factor in strategy.rule.across for axis in strategy.split.get(factor, ())]
+    if not axes:
+        return site.origin.reason
+    causes, subject = _causes(plan, site, tuple(strategy.rule.across), axes), op_label(site)
+    text = f"{subject} works across {_dimension(causes)} split over {listed(axes)}"
+    return Reason.of([sentence(f"{text} {_because(causes)}" if causes else text)], subject, site, None, causes)
+
+
+def _causes(plan: Plan, site: Site, factors: Dims, axes: Collection[str]) -> Causes:
+    """The annotations that brought `axes` to those of the site's `factors` that they split."""
+    split = plan.strategies[site].split
+    pairs = ((factor, axis) for factor in factors for axis in split.get(factor, ()) if axis in axes)
+    return {cause: axis for factor, axis in pairs if (cause := plan.reach.get(axis, {}).get(site, {}).get(factor))}
+
+
+def _causes_of_sum(plan: Plan, value: Value, axes: Collection[str]) -> Causes:
+    """Those of the op that began a pending sum, which may since have passed through linear ops and loops."""
+    queue, seen = [value], {value}
+    for pending in queue:
+        site, output = plan.sites.makers[pending]
+        strategy = plan.strategies[site]
+        if causes := _causes(plan, site, tuple(strategy.rule.summed(output)), axes):
+            return causes
+        for operand, layout in zip(site.uses, strategy.inputs):
+            if operand in plan.sites.makers and operand not in seen and any(a in axes for a in layout.pending):
+                queue.append(operand)
+                seen.add(operand)
+    return {}
+
+
+def _is_annotated(site: Site, source: Layout, target: Layout) -> bool:
+    """Whether the site's annotation fixes every dimension in which the two layouts differ."""
+    pin = site.signature.pin
+    return pin is not None and all(
+        axes is not None or old == new for axes, old, new in zip(pin, source.dims, target.dims)
+    )
+
+
+def _lying(layout: Layout, causes: Causes) -> str:
+    """Such as "split along E, [expert, _], because w is (line 7)"."""
+    sizes = _sizes(causes)
+    if len(set(sizes)) == 1 and sum(map(bool, layout.dims)) == 1:
+        return f"split along {sizes[0]}, {layout}, {_because(causes)}"
+    if causes or layout.axes:
+        return f"{_plainly(layout)}, " + (_like(causes) if causes else "by the planner's choice")
+    return _plainly(layout)
+
+
+def _plainly(layout: Layout) -> str:
+    return f"as {layout}" if layout.axes else f"whole, {layout}"
+
+
+def _sizes(causes: Causes) -> list[str]:
+    return [size for site, axis in causes.items() if (size := size_label(site, axis))]
+
+
+def _dimension(causes: Causes) -> str:
+    sizes = _sizes(causes)
+    return f"{sizes[0]}, which is" if len(set(sizes)) == 1 else "a dimension that is"
+
+
+def _because(causes: Causes) -> str:
+    first, *others = causes
+    return _like(causes) if others else f"because {annotation_label(first)} is{at_line(first)}"
+
+
+def _like(causes: Causes) -> str:
+    return f"to match {listed(annotation_label(site) + at_line(site) for site in causes)}"

@@ -1,0 +1,163 @@
+"""Offering work to the Pallas kernels for Hopper GPUs. It moves nothing, so reports come before it."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from spmdpart.ir.graph import Block, Graph, Node, Value
+from spmdpart.ir.op import Op, Types
+from spmdpart.ir.ops.attention import Attending, AttentionGrad
+from spmdpart.ir.ops.control import Scan
+from spmdpart.ir.ops.einsum import Einsum
+from spmdpart.ir.ops.elementwise import Cast
+from spmdpart.ir.ops.packed import BlockOp, BlockRows, BlockTiles, ChunkOp, RowLoop
+from spmdpart.passes.prune import live_nodes
+
+# As in kernels/hopper_matmul.py, which cannot be imported without JAX.
+PANEL, TILE_ROWS = 64, 128
+MAX_HEAD_SIZE = 128  # beyond it, the gradient's sums do not fit in registers
+
+
+@dataclass(frozen=True)
+class FusedAttending(Op):
+    plain: Attending
+
+    @property
+    def name(self) -> str:
+        return self.plain.name
+
+    def infer(self, types: Types) -> Types:
+        return self.plain.infer(types)
+
+    def code(self, node: Node, args: Sequence[str]) -> str:
+        kernel = "fused_attention_grad" if isinstance(self.plain, AttentionGrad) else "fused_attention"
+        return f"{kernel}({', '.join(args)}, {self.plain.scale!r}) if on_hopper() else {self.plain.code(node, args)}"
+
+
+def select_kernels(graph: Graph) -> Graph:
+    """Give attention and row loops a second form, which runs where the device is a Hopper GPU."""
+    return replace(graph, nodes=tuple(map(_fused, graph.nodes)))
+
+
+def _fused(node: Node) -> Node:
+    op = node.op
+    if isinstance(op, Scan):
+        return node.with_body(map(_fused, op.body.nodes))
+    if isinstance(op, Attending) and _suits_attention(node):
+        return replace(node, op=FusedAttending(op))
+    if isinstance(op, RowLoop) and node.inputs[0].type.size and (body := _chunk_body(op)):
+        return replace(node, op=replace(op, chunk_body=body), inputs=(*node.inputs, *body.captured))
+    return node
+
+
+def _suits_attention(node: Node) -> bool:
+    q, k, v, *_ = node.inputs
+    has_mask = len(node.inputs) > (8 if isinstance(node.op, AttentionGrad) else 5)
+    is_aligned = not any(size % PANEL for size in (k.shape[1], k.shape[3], v.shape[3]))
+    return _suits(q, k, v) and is_aligned and not has_mask and max(k.shape[3], v.shape[3]) <= MAX_HEAD_SIZE
+
+
+def _chunk_body(loop: RowLoop) -> Block | None:
+    """The loop's body for the rows of many experts at once, if its matmuls can be grouped ones.
+
+    einsum(rows, block_slice(w))        ->  chunk_matmul(rows, w)
+    block_add(dw, einsum(rows, grads))  ->  chunk_add_product(dw, rows, grads)
+    """
+    if loop.by_group or loop.experts == 1:
+        return None
+    makers: dict[Value, Node] = {}
+    for node in loop.body.nodes:
+        node = replace(node, inputs=tuple(_without_needless_mask(value, makers) for value in node.inputs))
+        makers |= dict.fromkeys(node.outputs, _matmul(node, makers) or _product(node, makers) or _on_tiles(node))
+    nodes, _ = live_nodes(list(dict.fromkeys(makers.values())), loop.body.outputs)
+    if any(_is(node, "matmul") for node in nodes) and all(map(_fits_chunks, nodes)):
+        return replace(loop.body, nodes=nodes)
+    return None
+
+
+def _suits(*operands: Value) -> bool:
+    return all(value.dtype in ("bf16", "f16") and value.type.size for value in operands)
+
+
+def _is(node: Node | None, kind: str) -> bool:
+    return node is not None and isinstance(node.op, ChunkOp) and node.op.kind == kind
+
+
+def _on_tiles(node: Node) -> Node:
+    """The form of a block's op for a chunk. Most ops have only one."""
+    match op := node.op:
+        case BlockOp(kind="slice" | "add", options=(int(expert_dim), _)):
+            return replace(node, op=ChunkOp(op.kind, op.type, op.operands, (expert_dim,)))
+        case BlockOp(kind="mask"):
+            tile_dim = [isinstance(size, BlockTiles) for size in op.type.shape].index(True)
+            return replace(node, op=ChunkOp(op.kind, op.type, op.operands, (tile_dim, *op.options)))
+        case BlockOp(kind="dispatch" | "combine") if type(op) is BlockOp:
+            return replace(node, op=ChunkOp(op.kind, op.type, op.operands))
+    return node
+
+
+def _without_needless_mask(value: Value, makers: dict[Value, Node]) -> Value:
+    if _is(makers.get(value), "mask") and _is(makers.get(rows := makers[value].inputs[0]), "dispatch"):
+        return rows
+    return value
+
+
+def _width(einsum: Einsum, node: Node, letters: set[str]) -> int:
+    return math.prod(size for letter, size in einsum.sizes(node.types).items() if letter in letters)
+
+
+def _is_one_tile(einsum: Einsum, node: Node, letters: set[str]) -> bool:
+    """Whether these letters hold just the rows of a block."""
+    sizes = [size for letter, size in einsum.sizes(node.types).items() if letter in letters]
+    return [isinstance(size, BlockRows) for size in sizes if size != 1 or isinstance(size, BlockRows)] == [True]
+
+
+def _letters(einsum: Einsum, node: Node) -> tuple[set[str], set[str], set[str]] | None:
+    """Those only on the left, the summed ones and those only on the right, if the expert is the one batch dimension."""
+    lhs, rhs, out = map(set, (einsum.lhs, einsum.rhs, einsum.out))
+    leading = {letters[:1] for letters in (einsum.lhs, einsum.rhs, einsum.out)}
+    if _suits(*node.inputs) and leading == lhs & rhs & out and isinstance(node.outputs[0].shape[0], BlockTiles):
+        return lhs - rhs, lhs - out, rhs - lhs
+    return None
+
+
+def _swapped(einsum: Einsum, node: Node) -> tuple[Einsum, Node]:
+    einsum = replace(einsum, lhs=einsum.rhs, rhs=einsum.lhs)
+    return einsum, replace(node, op=einsum, inputs=node.inputs[::-1])
+
+
+def _matmul(node: Node, makers: dict[Value, Node]) -> Node | None:
+    if not isinstance(node.op, Einsum):
+        return None
+    for einsum, way in ((node.op, node), _swapped(node.op, node)):
+        (rows, weights), letters = way.inputs, _letters(einsum, way)
+        maker = makers.get(weights)
+        if maker and isinstance(maker.op, Cast):  # the kernel converts weights to the dtype of the rows
+            maker = makers.get(maker.inputs[0])
+        is_aligned = letters and not any(_width(einsum, way, kind) % PANEL for kind in letters[1:])
+        if maker and _is(maker, "slice") and letters and is_aligned and _is_one_tile(einsum, way, letters[0]):
+            op = ChunkOp("matmul", node.outputs[0].type, 2, (einsum.spec, einsum.dtype.numpy_name))
+            return replace(node, op=op, inputs=(rows, maker.inputs[0]))
+    return None
+
+
+def _product(node: Node, makers: dict[Value, Node]) -> Node | None:
+    maker = makers.get(node.inputs[1]) if isinstance(node.op, BlockOp) and node.op.kind == "add" else None
+    if not (maker and isinstance(maker.op, Einsum)):
+        return None
+    # With the result's rows from the left operand, nothing needs transposing.
+    einsum, maker = _swapped(maker.op, maker) if maker.op.out[-1:] in maker.op.lhs else (maker.op, maker)
+    if letters := _letters(einsum, maker):
+        height, width = (_width(einsum, maker, kind) for kind in letters[::2])
+        if height >= TILE_ROWS and not (height % PANEL or width % PANEL) and _is_one_tile(einsum, maker, letters[1]):
+            op = ChunkOp("add_product", node.outputs[0].type, 3, (einsum.spec, einsum.dtype.numpy_name))
+            return replace(node, op=op, inputs=(node.inputs[0], *maker.inputs))
+    return None
+
+
+def _fits_chunks(node: Node) -> bool:
+    """What is left of an expert's tensors is copied for each tile, and so must be no larger than a tile of rows."""
+    if _is(node, "slice") or _is(node, "add"):
+        part = node.outputs[0] if _is(node, "slice") else node.inputs[1]
+        return part.type.size <= TILE_ROWS * max(part.shape)
+    return True

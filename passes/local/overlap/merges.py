@@ -1,0 +1,52 @@
+"""Small collectives that do not depend on each other, sent as one so that they pay one latency.
+
+AllReduce(a), AllReduce(b)  ->  AllReduce(concatenate([a, b])), cut in two again
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from spmdpart.ir.graph import Node, Value
+from spmdpart.ir.op import Op
+from spmdpart.ir.ops.collectives import AllGather, AllReduce
+from spmdpart.passes.local.overlap.change import Applier, Change, Scope, laid_along
+
+# Larger ones gain nothing on any network, and merging them would keep their operands alive for longer.
+MOST_BYTES = 2**20
+
+
+def merge_changes(scope: Scope) -> Iterator[Change]:
+    """Two collectives with equally many others before them cannot need each other's results."""
+    before: dict[Value, int] = {}
+    buckets: dict[tuple[object, ...], list[Node]] = {}
+    for node in scope.nodes:
+        depth = max((before.get(value, 0) for value in node.uses), default=0)
+        is_small = isinstance(node.op, AllReduce | AllGather) and node.outputs[0].type.bytes <= MOST_BYTES
+        if is_small and node.origin.overlap is None:
+            buckets.setdefault((depth, _on_rows(node.op), node.inputs[0].dtype, node.origin.phase), []).append(node)
+            depth += 1
+        before |= dict.fromkeys(node.outputs, depth)
+    return (Merged(nodes) for nodes in buckets.values() if len(nodes) > 1)
+
+
+def _on_rows(op: Op) -> Op:
+    return replace(op, dim=0) if isinstance(op, AllGather) else op
+
+
+@dataclass
+class Merged(Change):
+    nodes: Sequence[Node]
+
+    def build(self, applier: Applier) -> None:
+        b, operands = applier.b, [applier(node.inputs[0]) for node in self.nodes]
+        lines = sorted({node.origin.span.line for node in self.nodes if node.origin.span})
+        where = f"line{'s' * (len(lines) > 1)} {', '.join(map(str, lines))}"
+        reason = f"{len(operands)} small collectives travel together ({where})."
+        joined = b.concatenate([b.reshape(x, (1, x.type.size)) for x in operands], 1)
+        with b.at(b.origin._replace(reason=f"{reason} The first: {b.origin.reason}")):
+            rows, start = b.one(_on_rows(self.nodes[0].op), joined), 0
+        for node, x in zip(self.nodes, operands):
+            part = b.reshape(b.slice(rows, 1, range(start, start + x.type.size)), (rows.shape[0], *x.shape))
+            dim = node.op.dim if isinstance(node.op, AllGather) else 0
+            applier.bind(node.outputs, [laid_along(b, part, dim, node.outputs[0].shape)])
+            start += x.type.size

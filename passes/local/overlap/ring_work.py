@@ -1,0 +1,173 @@
+"""What each op does with the slices that come round a ring."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from spmdpart.ir.builder import Builder
+from spmdpart.ir.graph import Node, Value
+from spmdpart.ir.groups import Group
+from spmdpart.ir.op import Values
+from spmdpart.ir.ops.collectives import OwnTile, Rotate
+from spmdpart.ir.ops.einsum import Einsum
+from spmdpart.ir.ops.pipelining import AddAt
+from spmdpart.ir.types import F32, resized
+from spmdpart.passes.local.overlap.change import Applier, laid_along
+
+# For each gathered value, the slice of it that is at hand.
+Slices = Mapping[Value, Value]
+
+
+class Work:
+    """One node's part in a ring. Its totals pass from step to step, and end as the node's results."""
+
+    def __init__(self, applier: Applier, group: Group, node: Node) -> None:
+        self.applier, self.b, self.group, self.node = applier, applier.b, group, node
+
+    def start(self) -> Values:
+        raise NotImplementedError
+
+    def step(self, index: Value, slices: Slices, totals: Values) -> Values:
+        """`index` is the number of the device whose slices are at hand."""
+        raise NotImplementedError
+
+    def finish(self, totals: Values) -> None:
+        raise NotImplementedError
+
+    def empty_slices(self, whole: Value, dim: int) -> Value:
+        """Zeros for each device's slice of `whole`, stacked."""
+        shape = resized(whole.shape, dim, whole.shape[dim] // self.group.size)
+        return self.b.constant(0, whole.dtype, (self.group.size, *shape))
+
+
+class Assembly(Work):
+    """Puts the slices of a gather's result together, for readers that are not part of the ring."""
+
+    def __init__(self, applier: Applier, group: Group, node: Node, dim: int) -> None:
+        super().__init__(applier, group, node)
+        self.result, self.dim = node.outputs[0], dim
+
+    def slice_of_result(self, index: Value, slices: Slices) -> Value:
+        return slices[self.result]
+
+    def start(self) -> Values:
+        return [self.empty_slices(self.result, self.dim)]
+
+    def step(self, index: Value, slices: Slices, totals: Values) -> Values:
+        return self.b.add(AddAt(), totals[0], self.slice_of_result(index, slices), index)
+
+    def finish(self, totals: Values) -> None:
+        self.applier.bind([self.result], [laid_along(self.b, totals[0], self.dim, self.result.shape)])
+
+
+class PlacedProducts(Assembly):
+    """An einsum that keeps the gathered dimension, so that each slice gives a slice of its result."""
+
+    def __init__(self, applier: Applier, group: Group, node: Node, op: Einsum, letter: str) -> None:
+        super().__init__(applier, group, node, op.out.index(letter))
+        self.op, self.letter = op, letter
+
+    def slice_of_result(self, index: Value, slices: Slices) -> Value:
+        return self.b.one(self.op, *sliced_operands(self.applier, self.node, self.letter, self.group, index, slices))
+
+
+class SummedProducts(Work):
+    """An einsum that sums over the gathered dimension."""
+
+    def __init__(self, applier: Applier, group: Group, node: Node, op: Einsum, letter: str) -> None:
+        super().__init__(applier, group, node)
+        self.op, self.letter = replace(op, dtype=F32) if op.dtype.is_float else op, letter
+
+    def start(self) -> Values:
+        return [self.b.constant(0, self.op.dtype, self.node.outputs[0].shape)]
+
+    def step(self, index: Value, slices: Slices, totals: Values) -> Values:
+        product = self.b.one(self.op, *sliced_operands(self.applier, self.node, self.letter, self.group, index, slices))
+        return [self.b.apply("add", totals[0], product)]
+
+    def finish(self, totals: Values) -> None:
+        self.applier.bind(self.node.outputs, [self.b.cast(totals[0], self.node.outputs[0].dtype)])
+
+
+class Attend(Work):
+    """Attention. The totals are its result and its logsumexp, over the keys so far."""
+
+    def on_keys_at_hand(self, index: Value, slices: Slices) -> Values:
+        b, inputs = self.b, self.node.inputs
+        q, k, v, first, stop, *rest = (slices.get(operand) or self.applier(operand) for operand in inputs)
+        first, stop = (b.apply("sub", end, b.mul(index, k.shape[1])) for end in (first, stop))
+        has_mask = len(rest) in (1, 4)  # a gradient has three more operands
+        if has_mask and rest[0].shape[3] == inputs[1].shape[1]:
+            rest[0] = b.one(OwnTile(3, self.group.size), rest[0], index)
+        return b.add(self.node.op, q, k, v, first, stop, *rest)
+
+    def start(self) -> Values:
+        result, logsumexp = self.node.outputs
+        return [self.b.constant(0, F32, result.shape), self.b.constant(-math.inf, F32, logsumexp.shape)]
+
+    def step(self, index: Value, slices: Slices, totals: Values) -> Values:
+        return _merged(self.b, totals, self.on_keys_at_hand(index, slices))
+
+    def finish(self, totals: Values) -> None:
+        self.applier.bind(self.node.outputs, [self.b.cast(totals[0], self.node.outputs[0].dtype), totals[1]])
+
+
+class AttendBackward(Attend):
+    """Attention's gradient. The totals are those of the queries, the keys and the values.
+
+    With `scatters`, which it replaces, the last two follow their keys round the ring, and one more step takes them
+    home. Without, each device puts its own parts of them together.
+    """
+
+    def __init__(self, applier: Applier, group: Group, node: Node, scatters: Sequence[Node]) -> None:
+        super().__init__(applier, group, node)
+        self.scatters = scatters
+
+    def start(self) -> Values:
+        dq, *dkv = self.node.outputs
+        sums = [self.b.zeros_like(s.outputs[0]) for s in self.scatters] or [self.empty_slices(x, 1) for x in dkv]
+        return [self.b.constant(0, F32, dq.shape), *sums]
+
+    def step(self, index: Value, slices: Slices, totals: Values) -> Values:
+        b, (dq, *parts) = self.b, self.on_keys_at_hand(index, slices)
+        sums = [b.apply("add", totals[0], b.cast(dq, F32))]
+        if not self.scatters:
+            return [*sums, *(b.one(AddAt(), total, part, index) for total, part in zip(totals[1:], parts))]
+        for total, part, scatter in zip(totals[1:], parts, self.scatters):
+            sums.append(handed_on(b, self.group, b.apply("add", total, part), scatter, b.origin.overlap))
+        return sums
+
+    def finish(self, totals: Values) -> None:
+        dq, *dkv = self.node.outputs
+        self.applier.bind([dq], [self.b.cast(totals[0], dq.dtype)])
+        if self.scatters:
+            self.applier.bind([scatter.outputs[0] for scatter in self.scatters], totals[1:])
+        else:
+            self.applier.bind(dkv, [laid_along(self.b, total, 1, x.shape) for total, x in zip(totals[1:], dkv)])
+
+
+def handed_on(b: Builder, group: Group, x: Value, collective: Node, overlap: int | None) -> Value:
+    """One step round the ring, in the name of the collective that the ring replaces."""
+    with b.at(collective.origin._replace(overlap=overlap)):
+        return b.one(Rotate(group, 1, wrap=True), x)
+
+
+def sliced_operands(applier: Applier, einsum: Node, letter: str, group: Group, index: Value, slices: Slices) -> Values:
+    """An einsum's operands, cut down to that device's part of `letter`."""
+    assert isinstance(einsum.op, Einsum)
+
+    def sliced(x: Value, letters: str) -> Value:
+        return applier.b.one(OwnTile(letters.index(letter), group.size), x, index) if letter in letters else x
+
+    operands = zip(einsum.inputs, (einsum.op.lhs, einsum.op.rhs))
+    return [slices.get(x) or sliced(applier(x), letters) for x, letters in operands]
+
+
+def _merged(b: Builder, old: Values, new: Values) -> Values:
+    """Attention over two sets of keys, from each one's result and logsumexp."""
+    peak = b.apply("maximum", b.apply("maximum", old[1], new[1]), -1e38)
+    masses = [b.apply("exp", b.apply("sub", logsumexp, peak)) for _, logsumexp in (old, new)]
+    total = b.apply("add", *masses)
+    shares = [b.reshape(b.apply("div", mass, b.apply("maximum", total, 1)), (*mass.shape, 1)) for mass in masses]
+    parts = [b.mul(b.cast(result, F32), share) for (result, _), share in zip((old, new), shares)]
+    return [b.apply("add", *parts), b.apply("add", peak, b.apply("log", total))]

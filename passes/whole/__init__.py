@@ -1,0 +1,1 @@
+"""Passes on whole tensors, before any layout is chosen."""

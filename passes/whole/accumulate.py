@@ -1,0 +1,217 @@
+"""Gradient accumulation: a step that runs on one batch after another, and gives what one large batch would."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from itertools import filterfalse
+
+from spmdpart.ir.builder import Builder
+from spmdpart.ir.graph import Graph, Node, Origin, Port, Value
+from spmdpart.ir.ops.control import Scan
+from spmdpart.ir.ops.pipelining import Restack
+from spmdpart.ir.order import leading_to
+from spmdpart.ir.rewrite import Rewriter
+from spmdpart.ir.scopes import Loop
+from spmdpart.ir.types import BOOL, F32, I32, TensorType
+from spmdpart.passes.prune import prune
+from spmdpart.passes.whole.batch_statistics import BatchStatistics, Combiner
+from spmdpart.passes.whole.interleave import mark_interleaved
+from spmdpart.passes.whole.pipeline import schedules
+
+
+def accumulate(graph: Graph, count: int, larger: Graph | None = None) -> Graph:
+    """Give each input a leading dimension of `count`, and loop over it. Gradients come out in f32.
+
+    loss = sum(f(x, w)) / sum(mask); g = grad(loss, w)
+      ->  repeat i in count { n += sum(mask[i]) }
+          repeat i in count { s = sum(f(x[i], w)); total += s; g += grad(count * s / n, w) }
+          loss, g = total / n, g / count
+
+    The loops collect the sums, maxima and minima over the batch, and outputs and state follow from those once. Cheap
+    ones, such as counts of labels, get a loop of their own first. For the gradient, each batch's costly sums stand in
+    for the step's, which is exact if the loss is linear in them. The totals are carries, so the planner leaves their
+    sums over devices pending until the loop ends.
+
+    A constant that divides a sum over the batch grows with `count` if it counts the batch's entries, as in `mean(x)`
+    or `sum(x) / B`. `larger`, the same program with a larger batch, shows which do. Other constants stay as they are.
+
+    What would take a second forward pass, or has no meaning across batches, stays with each batch:
+
+    - The gradient of a term that is not linear in costly sums is the mean of the batches' gradients. Such are a
+      balance loss, a root mean square, a maximum, and a mean over rows that the weights choose.
+    - Rows read their own batch's costly statistics, as in batch norm. An op that mixes rows, such as a sort or a
+      capacity over the whole batch, sees one batch, and so does a `grad` in the program.
+    - State that is made of rows passes from batch to batch, with the counters that it follows. In outputs that are
+      made of rows, floats are averaged and integers are added up.
+    """
+    return _Accumulation(mark_interleaved(prune(graph), schedules(graph)), count, larger).build()
+
+
+class _Accumulation:
+    def __init__(self, graph: Graph, count: int, larger: Graph | None) -> None:
+        self.b, self.graph, self.count = Builder(), graph, count
+        self.gradients = [port for port in graph.outputs if port.follows]
+        self.results = [port for port in graph.outputs if not port.follows]
+        losses = [x for port in self.gradients for x in graph.producers[port.value].inputs]
+        self.forward = tuple(leading_to([*losses, *(port.value for port in self.results)], graph.nodes))
+        self.backward = [*filterfalse(set(self.forward).__contains__, graph.nodes)]
+        forward = replace(graph, nodes=self.forward, outputs=tuple(self.results))
+        self.statistics = BatchStatistics(forward, {port.follows for port in self.gradients if port.follows}, larger)
+        self.inputs = tuple(_stacked(port, count) if port.kind == "input" else port for port in graph.inputs)
+        self.stacks = {old.value: new.value for old, new in zip(graph.inputs, self.inputs) if old.kind == "input"}
+        self.totals: dict[Value, Value] = {}
+
+    def build(self) -> Graph:
+        depths = {value: self.statistics.depth(value) for value in self.statistics.combiners}
+        outputs: dict[str, Value] = {}
+        for depth in sorted({*depths.values(), math.inf}):
+            outputs = self.loop([value for value in depths if depths[value] == depth], depth == math.inf)
+        whole = self.whole_step()
+        values = [outputs.get(port.name) or whole(port.value) for port in self.graph.outputs]
+        ports = tuple(replace(port, value=value, type=value.type) for port, value in zip(self.graph.outputs, values))
+        return prune(Graph(self.graph.mesh, self.inputs, self.b.nodes, ports))
+
+    def whole_step(self) -> Rewriter:
+        """The statistics that follow from the totals so far. Inputs without rows are those of the first batch."""
+        b = self.b
+        first = {value: b.reshape(b.slice(stack, 0, range(1)), value.shape) for value, stack in self.stacks.items()}
+        return _FromTotals(self, first, self.totals)
+
+    def loop(self, reductions: Sequence[Value], is_last: bool) -> dict[str, Value]:
+        """One pass over the batches, which adds to `totals`. The last also gives the outputs that it alone can make."""
+        b, statistics, whole = self.b, self.statistics, self.whole_step()
+        loop = Loop(b, self.count)
+        given = {value: loop.slice(stack) for value, stack in self.stacks.items()}
+        states = [port for port in self.graph.inputs if is_last and port.name in statistics.sequential]
+        given |= {port.value: loop.carry(port.value) for port in states}
+        batch = _Batch(self, given, whole)
+        ends = {port.name: batch(port.value) for port in self.results}
+        terms = [_Term(self, batch.reductions[x], statistics.combiners[x], self.origin(x)) for x in reductions]
+        named = self.output_terms(batch, given, dict(zip(reductions, terms))) if is_last else {}
+        carried = [*(ends[port.name] for port in states), *(term.added(loop) for term in [*terms, *named.values()])]
+        results = iter(loop.close(carried)[0])
+        outputs = {port.name: next(results) for port in states}
+        self.totals |= {x: b.cast(term.finished(next(results)), x.dtype) for x, term in zip(reductions, terms)}
+        for port, term in named.items():
+            total = term.finished(next(results))
+            with b.at(term.origin):
+                outputs[port.name] = (
+                    _restacked(b, port, total, False) if port.follows else b.cast(total, port.type.dtype)
+                )
+        return outputs
+
+    def output_terms(
+        self, batch: Rewriter, given: Mapping[Value, Value], terms: Mapping[Value, "_Term"]
+    ) -> dict[Port, "_Term"]:
+        estimate = _FromTotals(self, given, self.totals | {value: term.estimate() for value, term in terms.items()})
+        estimate.visit(self.backward)
+        named = {}
+        for port in self.gradients:
+            with self.b.at(origin := Origin(port.span, "backward")):
+                gradient = _restacked(self.b, port, estimate(port.value), True)
+            named[port] = _Term(self, gradient, "mean", origin, port.name)
+        for port in self.results:
+            found, origin = self.statistics.of[port.value], Origin(port.span)
+            # In a logsumexp over the batch, each batch's sum fits only its own maximum.
+            is_entangled = any(self.statistics.of[x].is_costly for x in found.reductions & found.borrowed)
+            if port.name in self.statistics.sequential:
+                continue
+            if found.has_rows:
+                kinds: dict[object, Combiner] = {BOOL: "max", I32: "sum"}
+                named[port] = _Term(self, batch(port.value), kinds.get(port.type.dtype, "mean"), origin, port.name)
+            elif is_entangled and port.type.dtype.is_float:
+                named[port] = _Term(self, estimate(port.value), "mean", origin, port.name)
+        return named
+
+    def origin(self, reduction: Value) -> Origin:
+        return Origin(self.graph.producers[reduction].origin.span)
+
+
+class _Term:
+    """What one batch adds to a total. Floats are collected in f32."""
+
+    def __init__(self, step: _Accumulation, value: Value, combiner: Combiner, origin: Origin, name: str = "") -> None:
+        self.b, self.count, self.value, self.combiner = step.b, step.count, value, combiner
+        self.origin, self.name = origin, name or value.name
+
+    def estimate(self) -> Value:
+        """The total, were all batches like this one."""
+        with self.b.at(self.origin):
+            return self.b.mul(self.value, self.count) if self.combiner == "sum" else self.value
+
+    def added(self, loop: Loop) -> Value:
+        b, dtype = self.b, F32 if self.value.dtype.is_float else self.value.dtype
+        lowest, highest = dtype.limits
+        functions = {"max": "or", "min": "and"} if dtype is BOOL else {"max": "maximum", "min": "minimum"}
+        with b.at(self.origin):
+            total = loop.carry(
+                b.constant({"max": lowest, "min": highest}.get(self.combiner, 0), dtype, self.value.shape)
+            )
+            total.name = self.name
+            return b.apply(functions.get(self.combiner, "add"), total, b.cast(self.value, dtype))
+
+    def finished(self, total: Value) -> Value:
+        with self.b.at(self.origin):
+            return self.b.apply("div", total, self.count) if self.combiner == "mean" else total
+
+
+class _Batch(Rewriter):
+    """The program on one batch, whose rows read the whole step's cheap statistics. Loops stack their `reductions`."""
+
+    def __init__(self, step: _Accumulation, given: Mapping[Value, Value], whole: Callable[[Value], Value]) -> None:
+        super().__init__(step.b, lambda value: given.get(value, value))
+        self.statistics, self.whole = step.statistics, whole
+        self.reductions: dict[Value, Value] = {}
+        self.visit(step.forward)
+
+    def rewrite(self, node: Node) -> Sequence[Value]:
+        if isinstance(node.op, Scan):
+            outside = set(self.reductions)
+            loop = self.copy_body(node, node.op)
+            inside = {old: new for old, new in self.reductions.items() if old not in outside}
+            results = self.close_loop(loop, node.op, list(inside.values()))
+            self.reductions.update(zip(inside, results[len(node.outputs) :]))
+            return results
+        outputs = self.b.add(node.op, *self.operands(node))
+        if node.outputs[0] in self.statistics.combiners:
+            self.reductions[node.outputs[0]] = outputs[0]
+        return outputs
+
+    def operands(self, node: Node) -> Iterable[Value]:
+        reads_rows = any(self.statistics.of[x].has_rows for x in node.inputs) and node.op.name != "grad"
+        for value in node.inputs:
+            found = self.statistics.of[value]
+            yield self.whole(value) if reads_rows and found.reductions and not found.is_costly else self(value)
+
+
+class _FromTotals(Rewriter):
+    """The program with its reductions given, and without its rows. Pruning leaves what follows from those."""
+
+    def __init__(self, step: _Accumulation, given: Mapping[Value, Value], totals: Mapping[Value, Value]) -> None:
+        super().__init__(step.b, lambda value: given.get(value, value))
+        self.statistics, self.count, self.totals = step.statistics, step.count, totals
+        self.visit(step.forward)
+
+    def rewrite(self, node: Node) -> Sequence[Value]:
+        result, statistics = node.outputs[0], self.statistics
+        if isinstance(node.op, Scan):
+            return self.copy_loop(node, replace(node.op, pipeline=None))
+        if total := self.totals.get(result):
+            for loop in self.loops:
+                total = loop.slice(total)
+            return [total]
+        if result in statistics.combiners or (result in statistics.of and statistics.of[result].has_rows):
+            return node.outputs
+        results = super().rewrite(node)
+        return [self.b.apply("div", results[0], self.count)] if result in statistics.means else results
+
+
+def _stacked(port: Port, count: int) -> Port:
+    type = TensorType(port.type.dtype, (count, *port.type.shape))
+    pin, size_names = ((), *(port.pin or [None] * port.type.rank)), (None, *port.size_names)
+    return replace(port, value=Value(type, port.name), type=type, pin=pin, size_names=size_names)
+
+
+def _restacked(b: Builder, port: Port, x: Value, by_stage: bool) -> Value:
+    """An interleaved pipeline's gradients are summed in the order in which its stages make them."""
+    return b.one(Restack(port.interleaving, by_stage), x) if port.interleaving else x

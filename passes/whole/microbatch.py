@@ -1,0 +1,164 @@
+"""Cutting a loop's body into microbatches: which dimensions are cut, and which work must wait for the whole batch."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from spmdpart.base.errors import Error
+from spmdpart.ir.builder import Builder
+from spmdpart.ir.graph import Graph, Node, Value
+from spmdpart.ir.layout import Mesh
+from spmdpart.ir.op import Dims, Factor
+from spmdpart.ir.ops.collectives import DeviceIndex
+from spmdpart.ir.ops.control import Pipeline, Scan
+from spmdpart.ir.types import Shape, resized
+from spmdpart.passes.layout.sites import Site, Sites
+from spmdpart.passes.layout.strategies import Assignment, Strategy
+
+
+@dataclass(frozen=True)
+class Microbatches:
+    """`dims` gives each value that is cut, and where. `sums` are the body's sums over the batch.
+
+    The batch has `rows` rows, each of which may span several entries of a dimension, as a sequence spans its tokens.
+    Row r goes to microbatch r % count. So where the batch is split, every device has a part of every microbatch.
+    """
+
+    count: int
+    rows: int
+    dims: dict[Value, int]
+    sums: list[Value]
+
+    def shape(self, value: Value) -> Shape:
+        dim = self.dims.get(value)
+        return (
+            value.shape if dim is None or self.count == 1 else resized(value.shape, dim, value.shape[dim] // self.count)
+        )
+
+    def cut(self, b: Builder, x: Value, dim: int) -> Value:
+        """[..., n, ...] -> [count, ..., n / count, ...]"""
+        if self.count == 1:
+            return b.reshape(x, (1, *x.shape))
+        parts = b.reshape(x, resized(x.shape, dim, *self._parts(x.shape[dim], self.count)))
+        place = dim + (self.rows > self.count)
+        apart = b.transpose(parts, [place, *(d for d in range(parts.rank) if d != place)])
+        return b.reshape(apart, (self.count, *resized(x.shape, dim, x.shape[dim] // self.count)))
+
+    def join(self, b: Builder, x: Value, dim: int) -> Value:
+        """The inverse of `cut`."""
+        if self.count == 1:
+            return b.reshape(x, x.shape[1:])
+        size, place = x.shape[dim + 1] * self.count, dim + (self.rows > self.count)
+        parts = b.reshape(x, resized(x.shape, dim + 1, *self._parts(size)))
+        together = b.transpose(parts, [*range(1, place + 1), 0, *range(place + 1, parts.rank)])
+        return b.reshape(together, resized(x.shape[1:], dim, size))
+
+    def _parts(self, size: int, *middle: int) -> list[int]:
+        """Rows per microbatch, then `middle`, then entries per row; a 1 is left out, since it can hold no axis."""
+        rows, entries = self.rows // self.count, size // self.rows
+        return [*[rows] * (rows > 1), *middle, *[entries] * (entries > 1)]
+
+
+def microbatches(loop: Node, scan: Scan, pipeline: Pipeline) -> Microbatches:
+    """Follow the main carry's batch dimension through the factor rules. Raises `Error` if the body mixes rows."""
+    body, span = scan.body, loop.origin.span
+    if pipeline.microbatches == 1:  # all rows stay together, so nothing has to wait
+        return Microbatches(1, 1, dict.fromkeys([*body.inputs[: scan.carries], *body.outputs], 0), [])
+    carried = [value for value in body.inputs[: scan.carries] if value.rank > pipeline.dim]
+    if not carried:
+        fix = "assign a tensor from outside in the body, as in h = h + f(h)"
+        raise Error(f"this pipeline carries no tensor with a dimension {pipeline.dim} to cut", span, help=fix)
+    main = max(carried, key=lambda value: (_dependents(body.nodes, value), value.type.size))
+    sites = Sites(Graph(Mesh(), (), body.nodes, ()))
+    dims, factors = _follow(main, pipeline.dim, sites.all, list(zip(body.inputs[: scan.carries], body.outputs)))
+    rows = math.gcd(*(value.shape[dim] for value, dim in dims.items()))
+    if rows % pipeline.microbatches or not rows:
+        note = f"they cut dimension {pipeline.dim} of {main.name or 'the carried tensor'}, which is {main.type}"
+        message = f"{rows} rows do not divide into {pipeline.microbatches} microbatches"
+        raise Error(message, span, notes=[note], help="change microbatches, or name another dimension with dim=")
+    sums = []
+    for site, factor in factors.items():
+        if not _treats_rows_alone(site, factor, pipeline.microbatches):
+            raise _mixes_rows(site)
+        if results := [value for value in site.defines if value not in dims]:
+            if site.key not in body.nodes:
+                raise _mixes_rows(site, "sums over the batch in an inner loop")
+            sums += results
+    _check_waiting(body.nodes, scan, dims, sums)
+    return Microbatches(pipeline.microbatches, rows, dims, sums)
+
+
+def _dependents(nodes: Sequence[Node], value: Value) -> int:
+    """Few for a running total, and many for the activations."""
+    reached = {value}
+    for node in nodes:
+        if not reached.isdisjoint(node.uses):
+            reached.update(node.outputs)
+    return len(reached)
+
+
+def _follow(
+    start: Value, dim: int, sites: Sequence[Site], carries: Sequence[tuple[Value, Value]]
+) -> tuple[dict[Value, int], dict[Site, Factor]]:
+    """Every value and site that shares the dimension. Of a run of dimensions with one factor, the first is cut."""
+    ends: dict[Value, list[tuple[Site, Dims]]] = {}
+    for site in sites:
+        rule = site.signature.rules[0]
+        for value, signature in zip(site.uses + site.defines, [*rule.inputs, *rule.outputs]):
+            ends.setdefault(value, []).append((site, signature))
+    dims: dict[Value, int] = {}
+    factors: dict[Site, Factor] = {}
+    queue = [(start, dim)]
+    while queue:
+        value, dim = queue.pop()
+        if dims.get(value) == dim:
+            continue
+        if dims.setdefault(value, dim) != dim:
+            raise _mixes_rows(ends[value][0][0])
+        queue += [(other, dim) for pair in carries if value in pair for other in pair]
+        for site, signature in ends.get(value, ()):
+            factor, rule = signature[dim], site.signature.rules[0]
+            if factor is None or factor in signature[:dim] or factors.setdefault(site, factor) != factor:
+                raise _mixes_rows(site)
+            tensors = zip(site.uses + site.defines, [*rule.inputs, *rule.outputs])
+            queue += [(other, theirs.index(factor)) for other, theirs in tensors if factor in theirs]
+    return dims, factors
+
+
+def _treats_rows_alone(site: Site, factor: Factor, count: int) -> bool:
+    """Whether the op, were the microbatches devices, would neither communicate nor ask which device it is on."""
+    signature = site.signature
+    split = tuple(("microbatch",) if other == factor else () for other in signature.sizes)
+    strategy = Strategy(
+        Mesh(("microbatch",), (count,)), signature, Assignment.empty(signature)._replace(split=split), 0
+    )
+    nodes = strategy.built() if signature.op else ()
+    return not any(isinstance(node.op, DeviceIndex) or hasattr(node.op, "group") for node in nodes)
+
+
+def _check_waiting(nodes: Sequence[Node], scan: Scan, dims: dict[Value, int], sums: list[Value]) -> None:
+    """What follows from a sum over the batch is known only after the last microbatch, so no row may depend on it."""
+    waiting, known = set(sums), -1
+    while known < len(waiting):
+        known = len(waiting)
+        for node in nodes:
+            if not waiting.isdisjoint(node.uses):
+                if any(value in dims for value in node.uses + node.outputs):
+                    raise _needs_whole_batch(node)
+                waiting.update(node.outputs)
+        waiting.update(
+            start for start, end in zip(scan.body.inputs[: scan.carries], scan.body.outputs) if end in waiting
+        )
+
+
+_FIX = "move it out of the loop, or cut another dimension with dim="
+
+
+def _needs_whole_batch(node: Node) -> Error:
+    message = f"{node.op.name} mixes rows, since it uses a sum over the batch, so it cannot be pipelined"
+    note = "a pipeline finishes such sums after its last microbatch: they can feed only losses and counts"
+    return Error(message, node.origin.span, notes=[note], help=_FIX)
+
+
+def _mixes_rows(site: Site, what: str = "mixes the rows of different microbatches") -> Error:
+    return Error(f"{site.name} {what}, so it cannot be pipelined", site.origin.span, help=_FIX)

@@ -1,0 +1,239 @@
+"""Pipelines: a loop over layers becomes a loop over ticks, in which stages hand microbatches on to each other."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from spmdpart.base.errors import Error
+from spmdpart.ir.builder import Builder
+from spmdpart.ir.graph import Graph, Node, Origin, Value, walk
+from spmdpart.ir.layout import Mesh
+from spmdpart.ir.ops.control import Grad, Pipeline, Scan, Shard
+from spmdpart.ir.ops.pipelining import AddAt, EnterStage, GateGradient, Handoff, LeaveStage, Pick
+from spmdpart.ir.ops.routing import virtual_rows
+from spmdpart.ir.rewrite import Rewriter
+from spmdpart.ir.rows import Packing, packed_values
+from spmdpart.ir.schedule import Schedule
+from spmdpart.ir.scopes import Loop
+from spmdpart.ir.types import BOOL, F16, F32, resized
+from spmdpart.passes.prune import prune
+from spmdpart.passes.whole.interleave import Interleaver, mark_interleaved
+from spmdpart.passes.whole.microbatch import Microbatches, microbatches
+
+
+def schedules(graph: Graph) -> dict[Node, Schedule]:
+    """The loops that become pipelines. With a single stage, a loop stays as it is."""
+    return {
+        node: Schedule(node.op.length, stages, pipeline.microbatches, pipeline.virtual)
+        for node, _ in walk(graph.nodes)
+        if isinstance(node.op, Scan) and (pipeline := node.op.pipeline)
+        if (stages := graph.mesh.size([pipeline.axis])) > 1
+    }
+
+
+def expand_pipelines(graph: Graph) -> Graph:
+    """Rewrite each pipelined loop with ordinary ops, which are then differentiated and planned like any others.
+
+    for layer: h, loss = f(h, w[layer]), loss + g(sum(h))
+      ->  for tick: for layer of this stage: h = f(h, w[layer]); sums[layer] += sum(h); hand h on
+          for layer: loss += g(sums[layer])
+    """
+    found = schedules(graph)
+    if not found and not any(port.interleaving for port in graph.inputs + graph.outputs):
+        return graph
+    return prune(_Expander(graph, found).run(mark_interleaved(graph, found)))
+
+
+class _Expander(Interleaver):
+    def __init__(self, graph: Graph, found: dict[Node, Schedule]) -> None:
+        super().__init__()
+        self.mesh, self.found, self.packed = graph.mesh, found, packed_values(graph)
+
+    def rewrite(self, node: Node) -> Sequence[Value]:
+        if node not in self.found:
+            return super().rewrite(node)
+        scan = node.op
+        assert isinstance(scan, Scan) and scan.pipeline
+        _check_body(scan, scan.pipeline, self.mesh)
+        batch = microbatches(node, scan, scan.pipeline)
+        finals, stacks = _Ticks(self, node, scan, scan.pipeline.axis, self.found[node], batch).build()
+        epilogue = _Epilogue(self, {value: stacks[value] for value in batch.sums})
+        rest = epilogue.copy_loop(node, replace(scan, pipeline=None))
+        carried, stacked = scan.body.outputs[: scan.carries], scan.body.outputs[scan.carries :]
+        staged = [*map(finals.get, carried), *map(stacks.get, stacked)]
+        return [own or other for own, other in zip(staged, rest)]
+
+
+def _check_body(scan: Scan, pipeline: Pipeline, mesh: Mesh) -> None:
+    for node, _ in walk(scan.body.nodes):
+        if isinstance(node.op, Scan) and node.op.pipeline and mesh.size([node.op.pipeline.axis]) > 1:
+            raise Error(
+                "a pipeline cannot stand inside another", node.origin.span, help="use virtual= on the outer one"
+            )
+        if isinstance(node.op, Grad):
+            raise Error("grad cannot stand inside a pipeline", node.origin.span, help="take it after the loop")
+        if isinstance(node.op, Shard) and any(pipeline.axis in (axes or ()) for axes in node.op.pin):
+            message = f"{pipeline.axis} holds the pipeline's stages, so it cannot also split a tensor in its body"
+            raise Error(message, node.origin.span, help="use another axis here")
+
+
+class _Epilogue(Rewriter):
+    """The loop once more, with its sums over the batch given. Pruning leaves only what follows from those."""
+
+    def __init__(self, outer: Rewriter, sums: dict[Value, Value]) -> None:
+        super().__init__(outer.b, outer)
+        self.sums = sums
+
+    def rewrite(self, node: Node) -> Sequence[Value]:
+        if node.outputs[0] in self.sums:
+            return [self.loops[0].slice(self.sums[value]) for value in node.outputs]
+        return super().rewrite(node)
+
+
+class _Layer(Rewriter):
+    """The body at the size of a microbatch."""
+
+    def __init__(self, b: Builder, axis: str, batch: Microbatches, packed: dict[Value, Packing]) -> None:
+        super().__init__(b)
+        self.axis, self.batch, self.packed = axis, batch, packed
+
+    def origin(self, node: Node) -> Origin:
+        return node.origin._replace(manual=(self.axis,))
+
+    def rewrite(self, node: Node) -> Sequence[Value]:
+        result = node.outputs[0]
+        shape = self.batch.shape(result)
+        if packing := self.packed.get(result):
+            shape = resized(shape, packing.dims[-1], virtual_rows(shape[packing.dims[-1]]))
+        return super().rewrite(replace(node, op=node.op.with_shape(shape)))
+
+
+class _Ticks:
+    """Builds one pipeline. Every stage runs every tick, and what an idle one computes is masked out."""
+
+    def __init__(
+        self, outer: _Expander, node: Node, scan: Scan, axis: str, schedule: Schedule, batch: Microbatches
+    ) -> None:
+        self.b, self.outer, self.scan = outer.b, outer, scan
+        self.axis, self.schedule, self.batch = axis, schedule, batch
+        self.operands = dict(zip(scan.body.inputs, map(outer, node.inputs))) | {v: outer(v) for v in scan.body.captured}
+        self.starts, self.ends = scan.body.inputs[: scan.carries], scan.body.outputs[: scan.carries]
+        self.outside, self.inside = node.origin, node.origin._replace(manual=(axis,))
+
+    def build(self) -> tuple[dict[Value, Value], dict[Value, Value]]:
+        """The last value of each carry that is cut, and the stack of each state that is cut and of each sum."""
+        b, schedule, dims = self.b, self.schedule, self.batch.dims
+        finals = list(dict.fromkeys(end for end in self.ends if end in dims))
+        stacks = list(
+            dict.fromkeys([*self.batch.sums, *(v for v in self.scan.body.outputs[len(self.ends) :] if v in dims)])
+        )
+        with b.at(self.inside):
+            totals = self.loop_over_ticks(finals, stacks)
+            totals = [b.one(LeaveStage(self.pin(total.rank), schedule.stages), total) for total in totals]
+        lasts, results = {}, {}
+        for end, total in zip(finals, totals):  # zeros but on the last stage
+            lasts[end] = self.batch.join(b, b.reduce("max" if end.dtype is BOOL else "sum", total, [0]), dims[end])
+        for value, total in zip(stacks, totals[len(finals) :]):
+            if value in dims:  # [stage, microbatch * chunk, layer, ...]
+                total = b.reshape(total, (schedule.stages, schedule.microbatches, schedule.virtual, *total.shape[2:]))
+                total = self.batch.join(b, b.transpose(total, [1, 0, *range(2, total.rank)]), dims[value] + 3)
+            results[value] = self.outer.in_layer_order(
+                b.cast(b.reshape(total, (schedule.padded_layers, *value.shape)), value.dtype), schedule
+            )
+        return lasts, results
+
+    def loop_over_ticks(self, finals: list[Value], stacks: list[Value]) -> Sequence[Value]:
+        b, schedule, batch = self.b, self.schedule, self.batch
+        count, chunks = schedule.microbatches, schedule.virtual
+        stage = self.enter(b.positions((schedule.stages,), 0))
+        loop = Loop(b, schedule.ticks)
+        step = b.apply("sub", loop.index, stage)
+        microbatch, chunk = schedule.task(step, b.apply)
+        is_busy = b.apply("and", b.apply("ge", microbatch, 0), b.apply("lt", microbatch, count))
+        microbatch = b.apply("minimum", b.apply("maximum", microbatch, 0), count - 1)
+        both = b.apply("add", b.mul(microbatch, chunks), chunk)
+        place = b.apply("add", b.mul(chunk, schedule.stages), stage)  # of this chunk among all
+
+        fresh = {value: self.for_tick(value, microbatch) for value in (*self.starts, *self.scan.body.captured)}
+        is_first = b.apply("eq", place, 0)
+        carried = [b.where(is_first, fresh[start], loop.carry(b.zeros_like(fresh[start]))) for start in self.starts]
+        slices = self.scan.body.inputs[len(self.starts) :]
+        fresh |= {
+            value: b.one(Pick(), self.by_chunk(value), both if value in batch.dims else chunk) for value in slices
+        }
+        ends, stacked = self.loop_over_layers(fresh, carried, stacks, is_busy, place)
+
+        def collect(entry: Value, entries: int, index: Value) -> Value:
+            return b.one(AddAt(), loop.carry(b.constant(0, entry.dtype, (entries, *entry.shape))), entry, index)
+
+        is_last = b.apply("and", is_busy, b.apply("eq", place, schedule.stages * chunks - 1))
+        totals = [collect(b.where(is_last, ends[self.ends.index(end)], 0), count, microbatch) for end in finals]
+        for value, stack in zip(stacks, stacked):
+            totals.append(
+                collect(stack, count * chunks, both) if value in batch.dims else collect(stack, chunks, chunk)
+            )
+        reason = "each stage of the pipeline hands {} on to the next"
+        handed = []
+        for start, end in zip(self.starts, ends):
+            with b.at(self.inside._replace(reason=reason.format(start.name or "its result"))):
+                handed.append(b.one(Handoff(self.axis, 1, wrap=chunks > 1), end))
+        return loop.close([*handed, *totals])[0][len(handed) :]
+
+    def loop_over_layers(
+        self, given: dict[Value, Value], carried: list[Value], stacks: list[Value], is_busy: Value, place: Value
+    ) -> tuple[Sequence[Value], Sequence[Value]]:
+        """One chunk. A layer that only pads the count leaves the carries as they are."""
+        b, schedule, body = self.b, self.schedule, self.scan.body
+        loop, layer = Loop(b, schedule.chunk_layers), _Layer(b, self.axis, self.batch, self.outer.packed)
+        is_real = b.apply("lt", b.apply("add", b.mul(place, schedule.chunk_layers), loop.index), schedule.layers)
+        is_padded = schedule.padded_layers > schedule.layers
+        counts = b.apply("and", is_busy, is_real) if is_padded else is_busy
+        starts = list(map(loop.carry, carried))
+        operands = [
+            *starts,
+            *(loop.slice(given[v]) for v in body.inputs[len(starts) :]),
+            *(given[v] for v in body.captured),
+        ]
+        gated = [
+            b.one(GateGradient(), x, counts) if x.dtype.is_float and b.constant_of(x) is None else x for x in operands
+        ]
+        values = body.inputs + body.captured
+        layer.bind(values, [b.cast(x, value.dtype) for x, value in zip(gated, values)])
+        layer.visit(body.nodes)
+        ends = [
+            b.where(is_real, layer(end), start) if is_padded else layer(end) for start, end in zip(starts, self.ends)
+        ]
+        entries = [b.unrounded(layer(value)) if value in self.batch.sums else layer(value) for value in stacks]
+        return loop.close(ends, [b.where(counts, entry, 0) for entry in entries], remat=self.scan.remat)
+
+    def pin(self, rank: int) -> tuple[tuple[str, ...] | None, ...]:
+        return (self.axis,), *[None] * rank
+
+    def enter(self, x: Value) -> Value:
+        with self.b.at(self.inside):
+            return self.b.one(EnterStage(self.pin(x.rank - 1)), x)
+
+    def shared(self, value: Value, x: Value) -> Value:
+        """What all microbatches read in f16 comes in f32, so that no one's part of its gradient can overflow."""
+        is_shared = value not in self.batch.dims and value not in self.starts
+        return self.b.cast(x, F32) if is_shared and x.dtype is F16 else x
+
+    def for_tick(self, value: Value, microbatch: Value) -> Value:
+        """A value that every stage has, or this tick's microbatch of it. Its gradient is the sum of the stages'."""
+        b, x = self.b, self.operands[value]
+        if (number := b.constant_of(x)) is not None:
+            return b.constant(number, x.dtype, self.batch.shape(value))
+        with b.at(self.outside):
+            x = self.batch.cut(b, x, self.batch.dims[value]) if value in self.batch.dims else self.shared(value, x)
+            x = self.enter(b.broadcast(x, (self.schedule.stages, *x.shape))) if x.dtype.is_float else x
+        return b.one(Pick(), x, microbatch) if value in self.batch.dims else x
+
+    def by_chunk(self, value: Value) -> Value:
+        """This stage's layers of a stack as [chunk, layer, ...], or [microbatch * chunk, layer, ...] if it is cut."""
+        b, schedule = self.b, self.schedule
+        with b.at(self.outside):
+            x = self.shared(value, self.outer.in_stage_order(self.operands[value], schedule))
+            x = self.enter(b.reshape(x, (schedule.stages, schedule.virtual, schedule.chunk_layers, *value.shape)))
+        if value not in self.batch.dims:
+            return x
+        x = self.batch.cut(b, x, self.batch.dims[value] + 2)
+        return b.reshape(x, (schedule.microbatches * schedule.virtual, *x.shape[2:]))

@@ -1,0 +1,58 @@
+"""How many tokens a loss counts, for the log of a training run."""
+
+from dataclasses import replace
+
+from spmdpart.ir.builder import Builder
+from spmdpart.ir.graph import Graph, Port, Value
+from spmdpart.ir.types import BOOL, I32
+from spmdpart.passes.whole.batch_statistics import BatchStatistics
+
+# No name in a program has a colon.
+TOKENS = "step:tokens"
+
+
+def with_tokens(graph: Graph, loss: Value, batches: int) -> Graph:
+    """Add an output with the count of the loss's main term, for a step that will be accumulated over `batches`.
+
+    sum(x) / sum(weights)       the weights that are not 0
+    sum(where(mask, x, 0))      the true entries of the mask
+    mean(x)                     the entries of x if they have the shape of some ids, or else the examples
+    """
+    b, statistics = Builder(), BatchStatistics(graph)
+    summed, is_count = _main_sum(graph, statistics, loss)
+    node = graph.producers.get(summed) if summed else None
+    selectors = [_uncast(graph, x) for x in node.inputs] if node and node.op.name in ("where", "mul") else []
+    masks = [x for x in selectors if x.dtype is BOOL and statistics.of[x].has_rows]
+    if summed and is_count:
+        counted = summed if summed.dtype is I32 else b.cast(b.apply("ne", summed, 0), I32)
+        tokens = b.sum(counted, range(counted.rank))
+    elif masks:
+        tokens = b.sum(b.cast(masks[0], I32), range(masks[0].rank))
+    else:
+        ids = [port.type for port in graph.inputs if port.kind == "input" and port.type.dtype is I32]
+        sizes = [type.size for type in ids if summed and type.shape == summed.shape]
+        tokens = b.constant(max([statistics.size, *sizes]) * batches, I32)
+    port = Port(TOKENS, "output", tokens, tokens.type, ())
+    return replace(graph, nodes=graph.nodes + b.nodes, outputs=(*graph.outputs, port))
+
+
+def _main_sum(graph: Graph, statistics: BatchStatistics, loss: Value) -> tuple[Value | None, bool]:
+    """The operand of the sum over the batch that is nearest to the loss, or of the count by which that is divided."""
+    queue = [loss]
+    for value in queue:
+        node = graph.producers.get(value)
+        if node is None or node.op.block or not statistics.of[value].reductions:
+            continue
+        if value in statistics.combiners:
+            if node.op.name == "sum" and not value.rank:
+                return node.inputs[0], False
+        elif node.op.name == "div" and statistics.of[node.inputs[1]].degree == 1:
+            return _main_sum(graph, statistics, node.inputs[1])[0], True
+        else:
+            queue += [x for x in node.inputs if x not in queue]
+    return None, False
+
+
+def _uncast(graph: Graph, x: Value) -> Value:
+    node = graph.producers.get(x)
+    return node.inputs[0] if node and node.op.name == "cast" else x

@@ -1,0 +1,1 @@
+"""Models, and what runs them to check or watch them."""

@@ -1,0 +1,40 @@
+"""Places in a program's text."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    name: str
+    text: str
+
+    @cached_property
+    def lines(self) -> list[str]:
+        return self.text.split("\n")
+
+
+class Span(NamedTuple):
+    """Lines and columns count from 1, and `end_column` is the first one past the span."""
+
+    source: Source
+    line: int
+    column: int
+    end_line: int
+    end_column: int
+
+    def __str__(self) -> str:
+        return f"{self.source.name}:{self.line}:{self.column}"
+
+    def excerpt(self) -> list[str]:
+        """The span's first line, with carets under it."""
+        text = self.source.lines[self.line - 1]
+        end = self.end_column if self.end_line == self.line else len(text) + 1
+        start, stop = (len(text[: column - 1].expandtabs(4)) for column in (self.column, end))
+        margin = " " * len(str(self.line))
+        return [f"{self.line} | {text.expandtabs(4)}", f"{margin} | {' ' * start}{'^' * max(stop - start, 1)}"]
+
+
+def place_of(span: Span | None) -> dict[str, Any]:
+    return {"file": span and span.source.name, "line": span and span.line}

@@ -1,0 +1,88 @@
+"""Predictions, and the plans that a search found."""
+
+import shlex
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from rich.console import Group, RenderableType
+from rich.segment import Segment, Segments
+
+from spmdpart.base.units import format_bytes, format_seconds, plural
+from spmdpart.cli.views.console import one_line, table
+
+
+def prediction_lines(report: dict[str, Any]) -> list[str]:
+    """What to say of a report's predictions, if it was made for some hardware or memory limit."""
+    predicted, lines = report["predicted"], []
+    seconds, memory, remat = predicted["seconds"], predicted["memory"], predicted["remat"]
+    if levels := report["bytes_by_level"]:
+        lines.append(f"By level: {', '.join(f'{name} {format_bytes(size)}' for name, size in levels.items())}.")
+    if seconds:
+        step, compute, exposed, hidden = (
+            format_seconds(seconds[key]) for key in ("step", "compute", "exposed", "hidden")
+        )
+        behind = f" ({hidden} more is hidden)" if seconds["hidden"] else ""
+        lines.append(f"Predicted on {predicted['hardware']}: {step} = {compute} compute + {exposed} network{behind}.")
+    if memory["limit"]:
+        kinds = [kind for kind in ("weights", "optimizer", "gradients", "activations") if memory[kind]]
+        parts = ", ".join(f"{kind} {format_bytes(memory[kind])}" for kind in kinds)
+        verdict = f"{'within' if memory['fits'] else 'OVER'} the limit of {format_bytes(memory['limit'])}"
+        lines.append(f"Predicted peak memory: {format_bytes(memory['peak'])}, {verdict} ({parts}).")
+    if remat["chosen"]:
+        share = remat["flops"] / max(report["flops_per_device"], 1)
+        time = f", and a predicted {format_seconds(remat['seconds'])}" if seconds else ""
+        lines.append(f"Recomputed to fit: {', '.join(dict.fromkeys(map(_stretch, remat['chosen'])))}.")
+        lines.append(f"That takes {share:.0%} of the FLOPs, {format_bytes(remat['bytes'])} of traffic{time}.")
+    return list(map(one_line, lines))
+
+
+def _stretch(chosen: dict[str, Any]) -> str:
+    if chosen["kind"] == "repeat":
+        return f"the repeat on line {chosen['line']}"
+    return (
+        f"line {chosen['line']}"
+        if chosen["line"] == chosen["last_line"]
+        else f"lines {chosen['line']}-{chosen['last_line']}"
+    )
+
+
+def plans_view(result: dict[str, Any], top: int) -> RenderableType:
+    plans, pinned = result["plans"], result["annotations"]
+    swept = ("consts", "weights") if plans[0]["consts"] else ()
+    numbers = ("step", "network", "memory")
+    rows = table(*swept, "mesh", *numbers, "with", right=("weights", *numbers))
+    for plan in plans[:top]:
+        seconds, memory = plan["predicted"]["seconds"], plan["predicted"]["memory"]
+        extras = [f"{pipeline['microbatches']} microbatches" for pipeline in plan["pipelines"][:1]]
+        rows.add_row(
+            *([_pairs(plan["consts"], " "), f"{plan['parameters']:,}"] if swept else []),
+            _pairs({axis: size for axis, size in plan["mesh"].items() if size > 1}, " ") or "one device",
+            format_seconds(seconds["step"]),
+            format_seconds(seconds["exposed"]),
+            format_bytes(memory["peak"]),
+            ", ".join(extras + ["remat"] * bool(plan["predicted"]["remat"]["chosen"])),
+        )
+    machine = f"{result['devices']:,} × {one_line(result['hardware'])} with {format_bytes(result['memory_limit'])} each"
+    lines: list[RenderableType] = [f"Predicted for {machine}, from {plural(result['tried'], 'plan')}:", "", rows, ""]
+    lines += [one_line(f"Not {_pairs(r['consts'], ' ')}: {r['reason']}.") for r in result["refused"]]
+    lines.append("To pin the first plan, add these to your options:")
+    flags = " \\\n".join(f"  {one_line(flag)}" for flag in _flags(pinned["options"], plans[0]["consts"]))
+    lines.append(Segments([Segment(flags + "\n")]))  # which is never wrapped, and so can be pasted
+    for edit in pinned["edits"]:
+        place = f"to the repeat at {edit['file']}:{edit['line']}" if edit["line"] else "at the start of the mesh"
+        lines.append(one_line(f"and add `{edit['add']}` {place}"))
+    outcome = f"Predicted when so pinned: {format_seconds(pinned['seconds'])}, {format_bytes(pinned['peak'])}."
+    advice = "" if "hardware" in pinned["options"] else " Keep --hardware to overlap the transfers."
+    return Group(*lines, outcome + advice * bool(plans[0]["predicted"]["seconds"]["hidden"]))
+
+
+def _flags(options: dict[str, Any], consts: dict[str, str]) -> Iterator[str]:
+    if options["mesh"]:
+        yield f"--mesh {shlex.quote(_pairs(options['mesh'], ','))}"
+    for flag, pairs in (("set", consts), ("layout", options["layouts"])):
+        yield from (f"--{flag} {shlex.quote(f'{name}={value}')}" for name, value in pairs.items())
+    yield from (f"--{name} {shlex.quote(str(options[name]))}" for name in ("hardware", "memory") if name in options)
+
+
+def _pairs(values: Mapping[str, object], separator: str) -> str:
+    return one_line(separator.join(f"{name}={value}" for name, value in values.items()))

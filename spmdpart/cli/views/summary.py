@@ -1,0 +1,75 @@
+"""A plan's collectives as a table, and its totals, with exact counts apart from predictions."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+from rich.console import Group, RenderableType
+from rich.text import Text
+
+from spmdpart.base.units import format_bytes, format_flops, plural
+from spmdpart.cli.views.console import COLLECTIVE, PHASES, cropped, table
+from spmdpart.cli.views.plans import prediction_lines
+from spmdpart.compiler.compile import Compiled
+from spmdpart.inspect.report import collectives
+from spmdpart.inspect.traffic import Traffic, grouped
+from spmdpart.ir.layout import Mesh
+
+MOST_ROWS = 14
+
+
+def traffic_line(report: dict[str, Any]) -> str:
+    counts: Counter[str] = Counter()
+    for collective in report["collectives"]:
+        counts[collective["kind"]] += collective["times"]
+    if not counts:
+        return "No bytes move between devices."
+    kinds = ", ".join(plural(count, kind) for kind, count in counts.most_common())
+    size = format_bytes(report["bytes_per_device"])
+    if any(collective["ragged"] for collective in report["collectives"]):
+        return f"Not exact, as the exchange is ragged: at balanced routing a device expects {size}: {kinds}."
+    return f"Each device receives at most {size}: {kinds}."
+
+
+def summary(compiled: Compiled, report: dict[str, Any]) -> RenderableType:
+    """Collectives of one kind, line and phase share a row. The rows add up to the total."""
+    moved = grouped(collectives(compiled.final))
+    facts = [*_counts(report), *prediction_lines(report)]
+    return Group(_table(moved), "", *facts) if moved else Group(*facts)
+
+
+def _table(moved: list[Traffic]) -> RenderableType:
+    largest = {id(traffic) for traffic in sorted(moved, key=lambda traffic: -traffic.bytes)[:MOST_ROWS]}
+    has_phases = any(traffic.origin.phase != "forward" for traffic in moved)
+    headers = ["line", "collective", "over", *["pass"] * has_phases, "runs", "bytes", "of"]
+    rows = table(*headers, right=("line", "runs", "bytes"))
+    rows.expand, rows.columns[-1].ratio = True, 1
+    for traffic in moved:
+        if id(traffic) in largest:
+            span, phase = traffic.origin.span, traffic.origin.phase
+            rows.add_row(
+                str(span.line if span else ""),
+                Text(traffic.kind, COLLECTIVE),
+                ",".join(traffic.axes),
+                *[Text(phase, PHASES[phase])] * has_phases,
+                f"{traffic.times:,}",
+                format_bytes(traffic.bytes),
+                cropped(", ".join(traffic.subjects)),
+            )
+    if rest := [traffic for traffic in moved if id(traffic) not in largest]:
+        runs, size = sum(traffic.times for traffic in rest), sum(traffic.bytes for traffic in rest)
+        rows.add_row("", "smaller ones", *[""] * (1 + has_phases), f"{runs:,}", format_bytes(size), style="dim")
+    return rows
+
+
+def _counts(report: dict[str, Any]) -> Iterator[str]:
+    devices, weights = plural(Mesh.of(report["mesh"]).devices, "device"), plural(report["parameters"], "weight")
+    held, work = format_bytes(report["parameter_bytes_per_device"]), format_flops(report["flops_per_device"])
+    yield f"Counted exactly, for {devices} and {weights}:"
+    yield f"Each device holds {held} of weights, and does {work} of matmuls."
+    yield traffic_line(report)
+    phases: Counter[str] = Counter()
+    for collective in report["collectives"]:
+        phases[collective["phase"]] += collective["bytes"] * collective["times"]
+    if set(phases) - {"forward"}:
+        yield f"By pass: {', '.join(f'{phase} {format_bytes(size)}' for phase, size in phases.items())}."

@@ -1,0 +1,107 @@
+"""The order of the passes, as a pure function of a program, a target and decisions."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from spmdpart.compiler.decisions import Decisions
+from spmdpart.compiler.program import Program
+from spmdpart.ir.graph import Graph, Value
+from spmdpart.ir.verify import verified
+from spmdpart.machine.hardware import Hardware
+from spmdpart.machine.memory import Timeline
+from spmdpart.machine.target import Target
+from spmdpart.machine.timing import Timing, step_time
+from spmdpart.passes.emit.lower import lower
+from spmdpart.passes.layout.exchange import offer_exchanges
+from spmdpart.passes.layout.objective import Objective, TimeObjective
+from spmdpart.passes.layout.partition import partition
+from spmdpart.passes.layout.probe import probed
+from spmdpart.passes.layout.propagate import Plan, propagate
+from spmdpart.passes.local.in_place import work_in_place
+from spmdpart.passes.local.kernel_selection import select_kernels
+from spmdpart.passes.local.overlap.choose import overlap
+from spmdpart.passes.local.pack import pack
+from spmdpart.passes.local.stream import stream_weights
+from spmdpart.passes.whole.differentiate import differentiate
+from spmdpart.passes.whole.layer_pipeline import pipeline_layers
+from spmdpart.passes.whole.pipeline import expand_pipelines
+from spmdpart.passes.whole.precision import choose_precisely
+from spmdpart.passes.whole.remat import Stretch, candidates, rematerialise
+
+
+@dataclass(frozen=True, eq=False)
+class Compiled:
+    """`elaborated` is the program's graph as the decisions have it, and `final` is the graph that reports describe."""
+
+    target: Target
+    decisions: Decisions
+    elaborated: Graph
+    recomputed: Sequence[Stretch]
+    plan: Plan
+    partitioned: Graph
+    final: Graph
+
+    @property
+    def hardware(self) -> Hardware | None:
+        return self.target.hardware
+
+    @cached_property
+    def memory(self) -> Timeline:
+        return Timeline(self.final, self.target.optimizer_state, on_cpu=not self.hardware or self.hardware.cpu)
+
+    @property
+    def overflow(self) -> int:
+        """The bytes by which the predicted peak exceeds the limit."""
+        return max(self.memory.peak.total - self.target.limit, 0) if self.target.limit else 0
+
+    @cached_property
+    def timing(self) -> Timing:
+        return step_time(self.final, self.hardware) if self.hardware else Timing()
+
+    @property
+    def rank(self) -> tuple[int, float]:
+        """Less is better: first the bytes over the limit, and then the time."""
+        return self.overflow, self.timing.total
+
+    @cached_property
+    def source(self) -> str:
+        """The passes that come after `final` choose kernels, and move nothing."""
+        graph = verified(select_kernels(self.final)) if self.target.fused_kernels else self.final
+        return lower(verified(stream_weights(graph)))
+
+    def with_plan(self, plan: Plan, probes: Mapping[Value, str] | None = None) -> "Compiled":
+        """The same program under another plan, or with some of its values as further outputs."""
+        partitioned = verified(probed(plan, probes) if probes else partition(plan))
+        return replace(self, plan=plan, partitioned=partitioned, final=_finished(partitioned, self.target))
+
+
+def compile(program: Program, target: Target, decisions: Decisions) -> Compiled:
+    graph = decided(program, decisions)
+    recomputed = candidates(graph)[: decisions.recomputed] if decisions.recomputed else ()
+    elaborated = verified(rematerialise(graph, recomputed)) if recomputed else graph
+    graph = verified(expand_pipelines(elaborated))
+    graph = verified(differentiate(choose_precisely(graph)))
+    if decisions.exchanges and target.hardware:
+        graph = verified(offer_exchanges(graph, target.hardware))
+    plan = propagate(graph, _objective(graph, target, decisions))
+    partitioned = verified(partition(plan))
+    return Compiled(target, decisions, elaborated, recomputed, plan, partitioned, _finished(partitioned, target))
+
+
+def decided(program: Program, decisions: Decisions) -> Graph:
+    """The program on the mesh of the decisions, with their pins and their pipeline."""
+    graph = program.on_mesh(decisions.mesh, decisions.pins)
+    return verified(pipeline_layers(graph, decisions.pipeline)) if decisions.pipeline else graph
+
+
+def _objective(graph: Graph, target: Target, decisions: Decisions) -> Objective:
+    if not decisions.minimises_time:
+        return Objective()
+    return TimeObjective(target, graph.mesh, decisions.explores, decisions.memory_price)
+
+
+def _finished(partitioned: Graph, target: Target) -> Graph:
+    graph = verified(overlap(partitioned, target))
+    graph = verified(pack(graph))
+    return verified(work_in_place(graph))

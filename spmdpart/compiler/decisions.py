@@ -1,0 +1,18 @@
+"""Everything that is chosen about a program, apart from the layouts that the planner then finds."""
+
+from typing import NamedTuple
+
+from spmdpart.ir.layout import Mesh
+
+
+class Decisions(NamedTuple):
+    """Plain data. With a program and a target it fixes the compiled program, on every host."""
+
+    mesh: Mesh | None = None  # in place of the program's
+    pins: tuple[tuple[str, str], ...] = ()  # further layouts, by name
+    pipeline: str | None = None  # the axis whose devices become the stages of each loop over layers
+    recomputed: int = 0  # how many of the candidates for rematerialisation, the cheapest first
+    minimises_time: bool = False  # or else the planner minimises bytes
+    exchanges: bool = False  # whether routing ops may move their own tokens, in two levels or ragged
+    explores: bool = False  # whether the planner may split what no annotation suggests
+    memory_price: float = 0  # the seconds that the planner would spend to save a byte of memory

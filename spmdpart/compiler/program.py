@@ -1,0 +1,99 @@
+"""A program, and the caller's options for it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping
+from functools import cache
+from pathlib import Path
+from typing import TYPE_CHECKING, TypedDict
+
+from spmdpart.base.errors import Error, suggestion
+from spmdpart.base.spans import Source
+from spmdpart.grammar.elaborate import elaborate
+from spmdpart.ir.graph import Graph
+from spmdpart.ir.layout import Mesh
+from spmdpart.ir.rows import packed_values
+from spmdpart.ir.verify import verified
+from spmdpart.machine.hardware import Hardware
+from spmdpart.machine.profile import load_hardware, memory_size
+from spmdpart.machine.target import Target
+from spmdpart.passes.prune import prune
+from spmdpart.passes.whole.derive import with_gradients
+
+if TYPE_CHECKING:
+    import jax
+
+FUSED_KERNELS = "SPMDPART_FUSED_KERNELS"
+
+
+class Options(TypedDict, total=False):
+    mesh: Mapping[str, int] | Mesh | jax.sharding.Mesh | None  # sizes for the program's axes, or your own devices
+    consts: Mapping[str, object] | None
+    layouts: Mapping[str, str] | None  # by dotted name or glob, such as {"layer.*.wi": "[_, expert, _, _]"}
+    grad: str | None  # the name of a loss: adds an output "grad:NAME" for each param
+    hardware: str | os.PathLike[str] | Hardware | None  # a profile's name or file: plan for predicted time on it
+    memory: int | str | None  # the most for each device, such as "80GiB": gradients recompute what they must
+    optimizer_state: int | None  # f32 numbers for each trained weight, in predictions of memory; Adam's 2 by default
+
+
+class Program:
+    """A graph of whole tensors. It needs no text, but one that has text can be elaborated with other options."""
+
+    def __init__(self, graph: Graph, elaborate: Callable[[Options], Graph] | None = None) -> None:
+        self.graph, self._elaborate = verified(prune(graph)), elaborate
+        self.on_mesh = cache(self._on_mesh)
+        packed_values(self.graph)  # so that an error names the user's op, and not its gradient
+
+    @classmethod
+    def parse(cls, source: Source, directory: Path | None, options: Options) -> Program:
+        def elaborated(changes: Options) -> Graph:
+            merged = options | changes
+            for key in {"consts", "layouts"} & changes.keys():
+                merged[key] = {**(options.get(key) or {}), **changes[key]}  # type: ignore[literal-required, dict-item]
+            return _graph_of(source, directory, merged)
+
+        return cls(elaborated({}), elaborated)
+
+    def variant(self, changes: Options) -> Program:
+        """The same text with another mesh, or with further consts and layouts."""
+        if self._elaborate is None:
+            raise Error("this program has no text to elaborate again")
+        return Program(self._elaborate(changes))
+
+    def _on_mesh(self, mesh: Mesh | None, pins: tuple[tuple[str, str], ...]) -> Graph:
+        if mesh in (None, self.graph.mesh) and not pins:
+            return self.graph
+        return self.variant({"mesh": mesh or self.graph.mesh, "layouts": dict(pins)}).graph
+
+
+def target_of(options: Options) -> Target:
+    if unknown := [name for name in options if name not in Options.__annotations__]:
+        raise Error(f"there is no option called {unknown[0]}", help=suggestion(unknown[0], Options.__annotations__))
+    hardware, memory, state = options.get("hardware"), options.get("memory"), options.get("optimizer_state")
+    if state is not None and not (type(state) is int and state >= 0):
+        raise Error(f"the optimiser's state must be a count, not {state!r}", help="Adam keeps 2, and Adafactor 0")
+    if (switch := os.environ.get(FUSED_KERNELS) or "0") not in ("0", "1"):
+        raise Error(f"{FUSED_KERNELS} is {switch!r}", help="set it to 1 for the fused GPU kernels, or to 0")
+    target = Target(
+        hardware=None if hardware is None else load_hardware(hardware),
+        memory=None if memory is None else memory_size(memory),
+        fused_kernels=switch == "1",
+    )
+    return target if state is None else target._replace(optimizer_state=state)
+
+
+def _graph_of(source: Source, directory: Path | None, options: Options) -> Graph:
+    mesh = options.get("mesh")
+    if not (mesh is None or isinstance(mesh, Mapping | Mesh)):
+        if not hasattr(mesh, "axis_names"):  # JAX may not be imported to ask for its class
+            raise Error(f"mesh must be a dict of sizes or a jax.sharding.Mesh, not {mesh!r}", help='write {"data": 8}')
+        mesh = Mesh.of(dict(mesh.shape))
+    graph = elaborate(
+        source, directory=directory, mesh=mesh, consts=options.get("consts"), layouts=options.get("layouts")
+    )
+    if loss := options.get("grad"):
+        if not isinstance(loss, str):
+            raise Error(f"grad takes the name of a loss, not {loss!r}", help='write grad="loss"')
+        graph = with_gradients(graph, loss)
+    return graph

@@ -1,0 +1,145 @@
+"""What a compiled program holds and moves, as plain data. Only what stands under "predicted" is an estimate."""
+
+from collections import Counter
+from typing import Any, NamedTuple
+
+from spmdpart.base.errors import Error
+from spmdpart.base.spans import place_of
+from spmdpart.base.units import format_bytes
+from spmdpart.compiler.compile import Compiled
+from spmdpart.ir.graph import Graph, Node, Port, walk
+from spmdpart.ir.layout import Layout, Mesh, Placement
+from spmdpart.ir.op import Transfer
+from spmdpart.ir.ops.ragged import RaggedAllToAll
+from spmdpart.machine.timing import Timing, added, devices_of, node_times
+
+LARGEST_SHOWN = 10
+
+
+class Collective(NamedTuple):
+    transfer: Transfer
+    times: int
+    node: Node
+
+    @property
+    def bytes(self) -> int:
+        return round(self.transfer.bytes)
+
+
+def collectives(graph: Graph) -> list[Collective]:
+    return [Collective(t, times, node) for node, times in walk(graph.nodes) for t in node.op.transfers(node.types)]
+
+
+def flops(graph: Graph) -> float:
+    return sum(node.op.flops(node.types) * times for node, times in walk(graph.nodes))
+
+
+def weight_bytes(graph: Graph) -> int:
+    return sum(port.value.type.bytes for port in graph.inputs if port.kind == "param")
+
+
+def report(compiled: Compiled) -> dict[str, Any]:
+    graph, plan = compiled.final, compiled.plan
+    named = {name: Placement(v.type, layout) for name, v in plan.graph.names.items() if (layout := plan.layout(v))}
+    ports = {port.name: _as_declared(port, graph.mesh) for port in (*graph.outputs, *graph.inputs)}
+    moved = [_describe(collective, compiled) for collective in collectives(graph)]
+    by_level: Counter[str] = Counter()
+    for collective in moved:
+        by_level.update({name: size * collective["times"] for name, size in collective["bytes_by_level"].items()})
+    return {
+        "mesh": graph.mesh.sizes,
+        "parameters": sum(port.type.size for port in graph.inputs if port.kind == "param"),
+        "parameter_bytes_per_device": weight_bytes(graph),
+        "bytes_per_device": sum(collective["bytes"] * collective["times"] for collective in moved),
+        "bytes_by_level": dict(by_level),
+        "flops_per_device": flops(graph),
+        "tensors": {name: _tensor(placement, graph.mesh) for name, placement in (named | ports).items()},
+        "collectives": moved,
+        "predicted": predictions(compiled),
+    }
+
+
+def predictions(compiled: Compiled) -> dict[str, Any]:
+    """Times are in seconds, and are None unless hardware is named."""
+    hardware, timeline, limit = compiled.hardware, compiled.memory, compiled.target.limit
+    times = node_times(compiled.final, hardware) if hardware else {}
+    step = added(times.values())
+    parts = {"step": step.total, "compute": step.compute, "exposed": step.exposed, "hidden": step.hidden}
+    peak = timeline.peak
+    return {
+        "hardware": hardware and hardware.name,
+        "seconds": parts if hardware else None,
+        "memory": {
+            "peak": peak.total,
+            **peak.bytes,
+            "limit": limit,
+            "fits": peak.total <= limit if limit else None,
+            **place_of(peak.node.origin.span if peak.node else None),
+            "largest": [
+                {"name": buffer.name, "kind": buffer.kind, "bytes": buffer.bytes, **place_of(buffer.span)}
+                for buffer in timeline.alive_at_peak[:LARGEST_SHOWN]
+            ],
+        },
+        "remat": _remat(compiled, times),
+    }
+
+
+def too_large(compiled: Compiled) -> Error:
+    peak, largest = compiled.memory.peak, compiled.memory.alive_at_peak[:3]
+    needed, limit = format_bytes(peak.total), format_bytes(compiled.target.limit or 0)
+    kinds = ", ".join(f"{kind} {format_bytes(size)}" for kind, size in peak.bytes.items() if size)
+    names = ", ".join(f"{buffer.name} ({format_bytes(buffer.bytes)})" for buffer in largest)
+    remedy = "use a smaller batch" if 2 * peak.bytes["activations"] > peak.total else "split the weights further"
+    return Error(
+        f"a device is predicted to need {needed}, but the limit is {limit}",
+        largest[0].span,
+        notes=[f"at the peak: {kinds}", f"the largest are {names}"],
+        help=f"{remedy}, or use more devices",
+    )
+
+
+def _remat(compiled: Compiled, times: dict[Node, Timing]) -> dict[str, Any]:
+    """What the backward pass computes again, line by line, and the stretches that the compiler chose for that."""
+    lines: dict[tuple[object, ...], dict[str, Any]] = {}
+    for node, runs in walk(compiled.final.nodes):
+        if node.origin.phase == "recompute" and not node.op.block:
+            place = place_of(node.origin.span)
+            line = lines.setdefault(tuple(place.values()), place | {"flops": 0, "bytes": 0, "seconds": 0})
+            line["flops"] += node.op.flops(node.types) * runs
+            line["bytes"] += round(sum(transfer.bytes for transfer in node.op.transfers(node.types)) * runs)
+            line["seconds"] += times.get(node, Timing()).total
+    total = {key: sum(line[key] for line in lines.values()) for key in ("flops", "bytes", "seconds")}
+    untimed = {} if compiled.hardware else {"seconds": None}
+    chosen = [
+        {"kind": "repeat" if stretch.is_loop else "lines", **place_of(stretch.span), "last_line": stretch.last_line}
+        for stretch in compiled.recomputed
+    ]
+    return total | untimed | {"chosen": chosen, "lines": [line | untimed for line in lines.values()]}
+
+
+def _as_declared(port: Port, mesh: Mesh) -> Placement:
+    """The planner ignores axes of size 1, but they belong in a layout that the user wrote."""
+    dims = port.placement.layout.dims
+    return Placement(port.type, Layout(tuple(pinned or found for pinned, found in zip(port.pin or dims, dims))))
+
+
+def _tensor(placement: Placement, mesh: Mesh) -> dict[str, Any]:
+    (dtype, shape), layout = placement
+    tensor = {"shape": list(shape), "dtype": str(dtype), "layout": str(Layout(layout.dims))}
+    return tensor | {"local_shape": list(placement.tile(mesh).shape), "pending_sum": list(layout.pending)}
+
+
+def _describe(collective: Collective, compiled: Compiled) -> dict[str, Any]:
+    origin, devices = collective.node.origin, devices_of(collective.node, compiled.final.mesh)
+    crossings = compiled.hardware.crossings(collective.transfer, devices) if compiled.hardware else []
+    return {
+        "kind": collective.transfer.kind,
+        "axes": list(collective.transfer.axes),
+        "bytes": collective.bytes,
+        "ragged": isinstance(collective.node.op, RaggedAllToAll),  # then its bytes are expected at balanced routing
+        "times": collective.times,
+        "bytes_by_level": {crossing.level.name: round(crossing.bytes) for crossing in crossings},
+        **place_of(origin.span),
+        "phase": origin.phase,
+        "reason": str(origin.reason),
+    }

@@ -1,0 +1,1 @@
+"""Hardware profiles, and the one model of time and memory."""

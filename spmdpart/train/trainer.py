@@ -1,0 +1,153 @@
+"""A model's training step, optimiser included, as one compiled function that updates its buffers in place."""
+
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import cache
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax.sharding import NamedSharding, PartitionSpec
+
+from spmdpart.api.model import Model
+from spmdpart.base.errors import Error
+from spmdpart.ir.graph import Graph, Port
+from spmdpart.passes.whole.accumulate import accumulate
+from spmdpart.passes.whole.batch_statistics import batched_inputs
+from spmdpart.passes.whole.derive import gradient_name, with_gradients
+from spmdpart.passes.whole.tokens import TOKENS, with_tokens
+from spmdpart.runtime.devices import require_peak
+from spmdpart.train.examples import Arrays
+from spmdpart.train.optimizers import Moments, Optimizer
+from spmdpart.train.settings import Settings
+from spmdpart.train.tensors import Tensors, abstract, shardings
+
+
+class State(NamedTuple):
+    """`weights` has the program's params and state."""
+
+    weights: Tensors
+    moments: Moments
+
+
+class Result(NamedTuple):
+    """What a step reports. `tokens` is how many its loss counted, and `stops` is whether any process asked to stop."""
+
+    outputs: Tensors
+    tokens: Any
+    gradient_norm: Any
+    learning_rate: Any
+    stops: Any
+
+
+class Trainer:
+    """`model` is the program with its gradients. The held-out loss is that of `evaluated`, which has no dropout."""
+
+    def __init__(self, forward: Model, settings: Settings, evaluated: Model | None = None) -> None:
+        self.settings, self._evaluated = settings, evaluated or forward
+        graph = with_gradients(forward.program.graph, settings.loss)
+        if not any(port.follows for port in graph.outputs):
+            raise Error("the program has no float param to train", help="declare its weights with `param`")
+        reported = {port.name: port for port in _reported(graph, settings.loss)}
+        updates = [port for port in graph.outputs if _is_update(port) and not port.is_frozen]
+        if not any(port.follows for port in updates):
+            fix = "make it depend on a param, and not only through stop_gradient or integers"
+            raise Error(f"the gradient of {settings.loss} reaches no param", reported[settings.loss].span, help=fix)
+        graph = replace(graph, outputs=(*reported.values(), *updates))
+        graph = with_tokens(graph, reported[settings.loss].value, settings.accumulate)
+        graph = (
+            accumulate(graph, settings.accumulate, _with_larger_batch(forward)) if settings.accumulate > 1 else graph
+        )
+        self.model = forward.with_graph(graph)
+        require_peak(self.model.mesh, self.model.compiled, has_optimizer=True)
+        self.optimizer = Optimizer(self.model, settings)
+        ports = [port for port in self.model.inputs.values() if port.kind != "input"]
+        self.abstract = State({port.name: abstract(self.model, port.name) for port in ports}, self.optimizer.abstract)
+        whole = NamedSharding(self.model.mesh, PartitionSpec())
+        self._evaluator = cache(self._compile_evaluator)
+        self.compiled = jax.jit(self._step, donate_argnums=0, out_shardings=(shardings(self.abstract), whole))
+
+    def start(self, weights: Tensors) -> State:
+        """The state before the first step. It takes over the buffers of `weights`."""
+        weights = self.model.place(weights)
+        return State(weights, jax.jit(self.optimizer.start, out_shardings=shardings(self.abstract.moments))(weights))
+
+    def arguments(self, microbatches: Sequence[Arrays], done: int, stop: bool = False) -> tuple[Any, ...]:
+        """What `compiled` takes after the state, for the step that follows `done` others."""
+        batch, mesh = _stacked(microbatches) if self.settings.accumulate > 1 else microbatches[0], self.model.mesh
+        # The wish to stop rides along with the step, so that all processes agree on it without another round trip.
+        everywhere = NamedSharding(mesh, PartitionSpec(mesh.axis_names or None))
+        stops = jax.make_array_from_callback((mesh.size,), everywhere, lambda index: np.full(mesh.size, stop)[index])
+        return _placed(self.model, batch), np.int32(done), stops
+
+    def _step(self, state: State, batch: Tensors, done: jax.Array, stops: jax.Array) -> tuple[State, Result]:
+        outputs = _run(self.model, state.weights | batch)
+
+        def output_like(name: str, weight: str) -> Any:
+            return jax.tree.map(lambda _: outputs.pop(name), state.weights[weight])
+
+        params = {name: state.weights[name] for name in self.optimizer.ports}
+        gradients = {name: output_like(gradient_name(name), name) for name in params}
+        carried = {name: output_like(name, name) for name, port in self.model.outputs.items() if port.kind == "state"}
+        tokens = outputs.pop(TOKENS)
+        params, moments = self.optimizer.update(params, gradients, state.moments, done)
+        norm = optax.tree.norm(optax.tree.cast(gradients, jnp.float32))
+        result = Result(outputs, tokens, norm, self.optimizer.rate(done), stops.any())
+        return State(state.weights | params | carried, moments), result
+
+    def evaluate(self, weights: Tensors, batches: Iterable[Arrays]) -> dict[str, float]:
+        """Each float scalar that the program outputs, as for one large batch. Its state stays as it is."""
+        batches = list(batches)
+        model, run = self._evaluator(len(batches))
+        outputs = jax.device_get(run(weights | _placed(model, _stacked(batches))))
+        return {name: float(value) for name, value in outputs.items()}
+
+    def _compile_evaluator(self, count: int) -> tuple[Model, Any]:
+        graph = self._evaluated.program.graph
+        inputs = tuple(
+            port
+            if port.kind == "input"
+            else replace(port, kind="param", pin=self.model.inputs[port.name].placement.layout.dims)
+            for port in graph.inputs
+        )
+        outputs = tuple(p for p in _reported(graph, self.settings.loss) if p.type.dtype.is_float and not p.type.rank)
+        graph = accumulate(replace(graph, inputs=inputs, outputs=outputs), count, _with_larger_batch(self._evaluated))
+        model = self._evaluated.with_graph(graph)
+        return model, jax.jit(lambda values: model(**values))
+
+
+def _is_update(port: Port) -> bool:
+    return port.kind == "state" or port.follows is not None
+
+
+def _reported(graph: Graph, loss: str) -> list[Port]:
+    """The loss, the other scalars and the experts' load. Large outputs, such as logits, are not worth keeping."""
+    ports = {p.name: p for p in graph.outputs if not _is_update(p) and (not p.type.rank or p.name == "load")}
+    if loss not in ports:
+        ports[loss] = Port(loss, "output", graph.names[loss], graph.names[loss].type)
+    return [replace(port, pin=((),) * port.type.rank) for port in ports.values()]
+
+
+def _with_larger_batch(model: Model) -> Graph | None:
+    """The program with twice the batch, if a const gives that size."""
+    for port in batched_inputs(model.program.graph.inputs):
+        if name := port.size_names[0]:
+            with suppress(Error):  # the name is no const, or the program takes only this size
+                return model.program.variant({"consts": {name: 2 * port.type.shape[0]}}).graph
+    return None
+
+
+def _stacked(batches: Sequence[Arrays]) -> Arrays:
+    return {name: np.stack([batch[name] for batch in batches]) for name in batches[0]}
+
+
+def _placed(model: Model, batch: Arrays) -> Tensors:
+    return model.place({name: batch[name] for name, port in model.inputs.items() if port.kind == "input"})
+
+
+def _run(model: Model, values: Tensors) -> Tensors:
+    """The bare program, whose gradients keep their padding and so stay where they are."""
+    return dict(model.executable.program({name: jax.tree.leaves(value)[0] for name, value in values.items()}))

@@ -8,6 +8,8 @@ import pytest
 from support import assert_close, kinds, sample
 
 import spmdpart
+from spmdpart.compiler.compile import compile
+from spmdpart.compiler.decisions import Decisions
 from spmdpart.ir.groups import Group, Part
 from spmdpart.ir.layout import Mesh
 from spmdpart.ir.op import Transfer
@@ -225,3 +227,17 @@ def test_a_limit_that_cannot_be_met_names_what_is_too_large():
 def test_a_calibration_is_a_profile(tmp_path):
     (tmp_path / "local.toml").write_text(calibrate(2))
     assert load_hardware(tmp_path / "local.toml").cpu
+
+
+def test_state_that_is_updated_in_place_is_counted_once():
+    text = "state c: f32[512, 512]\ninput row: f32[1, 512]\ninput i: i32[]\nc = dynamic_update_slice(c, row, i, 0)"
+    assert spmdpart.compile(text).report()["predicted"]["memory"]["peak"] < 1.01 * 512 * 512 * 4
+
+
+def test_the_planner_pays_for_reading_an_experts_weights_in_each_block_of_rows():
+    consts = {"L": 1, "M": 5120, "E": 64, "H": 1344, "S": 2048, "B": 16, "dtype": "bf16"}
+    model = spmdpart.load(
+        "pangu", mesh={"data": 2, "expert": 2, "model": 4}, consts=consts, grad="loss", hardware="h100"
+    )
+    for_bytes, for_time = (compile(model.program, model.target, Decisions(minimises_time=x)) for x in (False, True))
+    assert for_time.timing.total < for_bytes.timing.total

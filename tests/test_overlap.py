@@ -130,3 +130,18 @@ def test_an_einsum_whose_gathered_operand_does_not_fit_goes_round_a_ring(grad):
     model = checked(text, memory=limit, grad=grad, optimizer_state=0)
     assert "CollectivePermute" in kinds(model)
     assert model.report()["predicted"]["memory"]["peak"] <= limit
+
+
+def test_shared_experts_hide_an_exchange_however_the_sum_is_spelt():
+    text = """
+        mesh e = 8
+        input x: bf16[8, 4096, 2048] on [e, _, _]
+        param router: bf16[2048, 64] on [_, _]
+        param w: bf16[64, 2048, 2048] on [e, _, _]
+        param shared: bf16[2048, 2048] on [_, _]
+        routes = route_topk(softmax(x @ router), k=2, capacity=256)
+        y, z = combine(einsum("egcm,emh->egch", dispatch(x, routes), w), routes), relu(x @ shared) @ shared
+        output total on [e, _, _] = """
+    sums = "x + (y + z)", "x + y + z", "x - y * 2 - z"
+    hidden = [spmdpart.compile(text + total, hardware="h100").compiled.timing.hidden for total in sums]
+    assert hidden == pytest.approx([hidden[0]] * 3)

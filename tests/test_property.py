@@ -11,10 +11,14 @@ from drawing.reference import JAX
 from drawing.steps import draw_program, state
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from support import QUICK, assert_close, written_bytes, xla_bytes
+from support import LAGGING, QUICK, SLOW, assert_close, written_bytes, xla_bytes
 
 import spmdpart
+from spmdpart.machine.profile import load_hardware
+from spmdpart.machine.timing import step_time
 from spmdpart.runtime.arrays import wrap
+
+MACHINES = [SLOW, LAGGING, load_hardware("h100"), load_hardware("tpu-v5p")]
 
 
 def run_with_garbage_in_padding(model, compiled, values):
@@ -83,3 +87,10 @@ def test_gradients_pass_through_state_under_jaxs_transformations(seed, length, f
 
     wanted = gradients(lambda values: program.results(values, JAX))
     assert_close(gradients(lambda values: model(**values)), wanted, 0.2 if program.is_narrow else 1e-3)
+
+
+@examples(1)
+@given(st.builds(draw_program, st.integers(0, 2**32), st.integers(1, 8), st.booleans()), st.sampled_from(MACHINES))
+def test_naming_the_hardware_never_gives_a_plan_that_is_predicted_slower(program, hardware):
+    for_bytes, for_time = (spmdpart.compile(program.text, hardware=named).compiled for named in (None, hardware))
+    assert for_time.timing.total <= step_time(for_bytes.final, hardware).total * (1 + 1e-9)

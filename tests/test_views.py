@@ -13,6 +13,7 @@ import spmdpart
 from spmdpart.api.loads import loads, with_routes
 from spmdpart.cli.views.console import console
 from spmdpart.cli.views.loads import loads_view
+from spmdpart.inspect.report import report
 
 LARGE = ["gshard_layer", "--mesh", "expert=2048", "--set", "G=2048,E=2048,S=1024,M=1024,H=8192"]
 VIEWS = [["--graph"], ["--source"], ["--summary"], ["--tiles", "wi"], ["--peak"], ["--versus", "--set", "H=64"]]
@@ -190,6 +191,6 @@ def test_loads_count_each_experts_and_each_devices_rows(capacity, capsys):
     np.testing.assert_array_equal(load.experts, wanted)
     np.testing.assert_array_equal(load.devices, wanted.reshape(2, 4, 10).sum(-1))
     np.testing.assert_array_equal(results["x"], model(**values)["x"])
-    assert watched.report()["bytes_per_device"] == model.report()["bytes_per_device"]
+    assert report(watched.compiled)["bytes_per_device"] == model.report()["bytes_per_device"]
     console().print(loads_view([load]), width=80)
     assert_tidy(capsys.readouterr().out, 24)

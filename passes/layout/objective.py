@@ -6,10 +6,10 @@ from functools import cache
 from spmdpart.base.errors import Error
 from spmdpart.ir.graph import Graph, Value
 from spmdpart.ir.layout import Mesh
-from spmdpart.ir.op import Op, Transfer, Types
-from spmdpart.ir.types import F32
-from spmdpart.machine.fusion import bytes_touched, fused_values
+from spmdpart.ir.op import Transfer
+from spmdpart.machine.fusion import fused_values
 from spmdpart.machine.target import Target
+from spmdpart.machine.timing import Work
 
 NANOSECONDS = 1e9
 # What settles ties between equally fast plans, as a share of the time that it takes to read the bytes in question.
@@ -37,8 +37,7 @@ class Objective:
         """The values that are never stored, if that changes what `running` charges."""
         return set()
 
-    def running(self, op: Op, flops: float, types: tuple[Types, Types], fused: Sequence[bool], share: float) -> float:
-        """Running an op once, on that `share` of its operands' and results' tiles."""
+    def running(self, work: Work, fused: Sequence[bool]) -> float:
         return 0
 
     def making(self, tile_bytes: float) -> float:
@@ -78,10 +77,8 @@ class TimeObjective(Objective):
     def fused(self, graph: Graph) -> set[Value]:
         return fused_values(graph)
 
-    def running(self, op: Op, flops: float, types: tuple[Types, Types], fused: Sequence[bool], share: float) -> float:
-        inputs, outputs = types
-        bytes = bytes_touched(op, inputs, outputs, fused) * share
-        return self.hardware.roofline(flops, inputs[0].dtype if inputs else F32, bytes) * NANOSECONDS
+    def running(self, work: Work, fused: Sequence[bool]) -> float:
+        return work.seconds(self.hardware, fused) * NANOSECONDS
 
     def making(self, tile_bytes: float) -> float:
         return TIE * self.per_byte * tile_bytes

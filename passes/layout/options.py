@@ -1,6 +1,7 @@
 """Which strategies the planner weighs at each site, and what each costs by itself."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Collection, Sequence
 from functools import cache
 from typing import NamedTuple
 
@@ -8,8 +9,13 @@ import numpy as np
 
 from spmdpart.ir.graph import Graph, Value
 from spmdpart.ir.layout import Axes
+from spmdpart.ir.op import Dims, Types
+from spmdpart.ir.ops.packed import NOMINAL_BLOCK_ROWS
+from spmdpart.ir.ops.routing import Routed
 from spmdpart.ir.rows import Packing
+from spmdpart.ir.types import TensorType
 from spmdpart.machine.memory import optimizer_bytes
+from spmdpart.machine.timing import Work
 from spmdpart.passes.layout.exchange import exchange_seconds, is_exchange, leaps
 from spmdpart.passes.layout.hints import Hints, Reach
 from spmdpart.passes.layout.objective import NANOSECONDS, Objective
@@ -24,6 +30,8 @@ MISSED_WISH = 16
 UNHINTED = 0.05
 # Uneven splits are slow to price, so a larger graph has them only where annotations lead to them.
 MOST_SITES_PADDED = 300
+# What is copied on its way into an op or out of it is read and written once more.
+WITH_COPY = 3
 
 
 class Menu(NamedTuple):
@@ -35,6 +43,8 @@ class Setting(NamedTuple):
     """What a site's costs depend on, beside its signature."""
 
     density: float | None  # given for a site among packed rows
+    packed_dims: tuple[tuple[int, ...], ...]  # for each operand and result
+    passes: int  # over packed rows: the backward pass makes those that it reads again
     fused: tuple[bool, ...]  # for each operand and result
     copies: tuple[float, ...]  # of each result, that stay in memory for long
 
@@ -48,6 +58,7 @@ class Options:
         self.pads = len(hints.sites.all) <= MOST_SITES_PADDED
         self.fused = objective.fused(graph)
         self.lasting = _lasting(hints.sites, objective.optimizer_state, self.fused | packed.keys())
+        self.remade = _remade(hints.sites, packed)
         self.setting = cache(self._setting)
         self.may_pend = _may_be_pending(hints.sites)
         self.splits_weights = cache(lambda axis: hints.reach(axis, lambda site: site.role == "param"))
@@ -71,7 +82,9 @@ class Options:
         values = site.uses + site.defines
         density = next((self.packed[value].density for value in values if value in self.packed), None)
         copies = tuple(self.lasting.get(value, 0) / site.times for value in site.defines)
-        return Setting(density, tuple(value in self.fused for value in values), copies)
+        packed_dims = tuple(self.packed[value].dims if value in self.packed else () for value in values)
+        passes = 1 + any(value in self.remade for value in site.defines)
+        return Setting(density, packed_dims, passes, tuple(value in self.fused for value in values), copies)
 
     def _freedom(self, site: Site, axis: str) -> Freedom:
         if axis in site.origin.manual:
@@ -137,13 +150,44 @@ class Options:
             is_even = placement.layout.padded(placement.type.shape, self.mesh) == placement.type.shape
             return cost + objective.holding(placement.tile(self.mesh).bytes + (0 if is_even else 1))
         if signature.op:
-            cost += objective.running(signature.op, strategy.flops * share, (operands, results), setting.fused, share)
+            cost += objective.running(_work(strategy, [*operands, *results], setting), setting.fused)
         # A pending tile counts double, so that a sum is not put off for no gain.
         tiles = sum(tile.bytes * (2 if p.layout.pending else 1) for p, tile in zip(outputs, results))
         cost += (
             exchange_seconds(strategy) * NANOSECONDS if is_exchange(strategy) else objective.traffic(strategy.transfers)
         )
         return cost + objective.making(tiles * share)
+
+
+def _work(strategy: Strategy, tiles: Types, setting: Setting) -> Work:
+    """Among packed rows an op runs once for each block of them, as `passes.local.pack` builds it."""
+    op, rule, dtype = strategy.signature.op, strategy.rule, tiles[0].dtype
+    assert op is not None
+    if setting.density is None:
+        return Work(op, strategy.flops, dtype, [tile.bytes for tile in tiles])
+    tensors = list(zip(tiles, [*rule.inputs, *rule.outputs], setting.packed_dims))
+    buffer, factors, dims = next(tensor for tensor in tensors if tensor[2])
+    rows = math.prod(buffer.shape[dim] for dim in dims) * setting.density
+    blocks, expert = max(math.ceil(rows / NOMINAL_BLOCK_ROWS), 1), factors[dims[0]]
+    share = setting.density / blocks
+
+    def in_block(tile: TensorType, own: Dims, packed_dims: tuple[int, ...]) -> float:
+        if packed_dims:  # a sum over rows first copies them, with zeros in the block's unused ones
+            return tile.bytes * share * (1 if setting.packed_dims[-1] or isinstance(op, Routed) else WITH_COPY)
+        if isinstance(op, Routed):  # it touches as much of the tokens as it has rows
+            return min(tile.bytes, buffer.bytes * share)
+        return WITH_COPY * tile.bytes / tile.shape[own.index(expert)] if expert in own else tile.bytes
+
+    return Work(op, strategy.flops * share, dtype, [in_block(*tensor) for tensor in tensors], blocks * setting.passes)
+
+
+def _remade(sites: Sites, packed: Collection[Value]) -> set[Value]:
+    """The packed rows of the forward pass that the backward pass needs."""
+    found: set[Value] = set()
+    for site in reversed(sites.all):
+        if site.origin.phase != "forward" or not found.isdisjoint(site.defines):
+            found.update(x for x in site.uses if x in packed and sites.makers[x][0].origin.phase == "forward")
+    return found
 
 
 def _unhinted(strategy: Strategy, freedoms: Sequence[Freedom]) -> int:

@@ -33,8 +33,11 @@ class Search:
 
     def best(self, given: Decisions) -> Compiled:
         """With the mesh, the pins and the pipeline that are given."""
-        given = given._replace(minimises_time=bool(self.target.hardware))
-        return self.fitted(given)
+        best = self.fitted(given._replace(minimises_time=bool(self.target.hardware)))
+        if not self.target.hardware or best.final.mesh.devices == 1:
+            return best
+        # The planner can end in a local optimum, and naming the hardware must never make a program slower.
+        return min(best, self.compiled(given._replace(recomputed=best.decisions.recomputed)), key=_rank)
 
     def fitted(self, given: Decisions) -> Compiled:
         """The fastest that fits, or else the one that comes nearest."""

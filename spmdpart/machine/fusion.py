@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from spmdpart.ir.graph import Graph, Node, Value
-from spmdpart.ir.op import Op, Types
+from spmdpart.ir.op import Op
 from spmdpart.ir.ops.collectives import OwnTile
 from spmdpart.ir.ops.constants import Constant, Iota
 from spmdpart.ir.ops.control import Marker, Scan
@@ -64,11 +64,10 @@ def _fuse(nodes: Sequence[Node], results: Sequence[Value], slices: Sequence[Valu
     fused.update(value for value in slices if None not in readers.get(value, ()))
 
 
-def bytes_touched(op: Op, inputs: Types, outputs: Types, is_fused: Sequence[bool]) -> int:
-    """What one run of the op reads and writes. `is_fused` has an entry for each operand and result."""
+def bytes_touched(op: Op, sizes: Sequence[float], is_fused: Sequence[bool]) -> float:
+    """What one run of the op reads and writes, from the bytes of each operand and result."""
     if is_view(op) or op.block:
         return 0
-    sizes = [type.bytes for type in (*inputs, *outputs)]
     if updates_in_place(op) or isinstance(op, Scatter):
         sizes = [min(size, sizes[1]) for size in sizes]
     elif isinstance(op, (*PICKING, BlockOp)):

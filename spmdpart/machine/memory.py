@@ -74,7 +74,8 @@ class Timeline:
                 for buffer in self._reads[value] - self._arguments:
                     buffer.name, buffer.kind = port.name, "gradients" if port.follows else "activations"
             self._read([port.value])
-        for buffer in self._arguments:
+        donated = {buffer for port in graph.inputs if port.kind == "state" for buffer in self._reads[port.value]}
+        for buffer in self._arguments - donated:
             buffer.last = self._now
         self._work_in_place()
 

@@ -11,8 +11,9 @@ from typing import NamedTuple
 from spmdpart.ir.graph import Graph, Node, Value
 from spmdpart.ir.groups import Group
 from spmdpart.ir.layout import Mesh
+from spmdpart.ir.op import Op
 from spmdpart.ir.ops.collectives import Collective
-from spmdpart.ir.types import F32
+from spmdpart.ir.types import F32, DType
 from spmdpart.machine.fusion import bytes_touched, fused_values
 from spmdpart.machine.hardware import Hardware
 
@@ -31,6 +32,19 @@ class Timing(NamedTuple):
     @property
     def total(self) -> float:
         return self.compute + self.exposed
+
+
+class Work(NamedTuple):
+    """An op on one device, with the bytes of each operand and result. The planner and the report both price this."""
+
+    op: Op
+    flops: float
+    dtype: DType
+    sizes: Sequence[float]
+    runs: int = 1
+
+    def seconds(self, hardware: Hardware, is_fused: Sequence[bool]) -> float:
+        return self.runs * hardware.roofline(self.flops, self.dtype, bytes_touched(self.op, self.sizes, is_fused))
 
 
 def step_time(graph: Graph, hardware: Hardware) -> Timing:
@@ -66,9 +80,9 @@ def node_time(node: Node, mesh: Mesh, hardware: Hardware, fused: Collection[Valu
     op, types = node.op, node.types
     if transfers := op.transfers(types):
         return Timing(0, sum(hardware.seconds(transfer, devices_of(node, mesh)) for transfer in transfers))
-    results = [value.type for value in node.outputs]
-    bytes = bytes_touched(op, types, results, [value in fused for value in node.inputs + node.outputs])
-    return Timing(hardware.roofline(op.flops(types), types[0].dtype if types else F32, bytes))
+    values = node.inputs + node.outputs
+    work = Work(op, op.flops(types), types[0].dtype if types else F32, [value.type.bytes for value in values])
+    return Timing(work.seconds(hardware, [value in fused for value in values]))
 
 
 def devices_of(node: Node, mesh: Mesh) -> Mesh | Group:

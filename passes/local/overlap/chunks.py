@@ -112,13 +112,18 @@ def _closed(
         others = [scope.makers[v] for v in node.inputs if v in scope.makers and scope.makers[v] not in nodes]
         if any(v in packed and v in dims for v in node.inputs) and following.isdisjoint(others) and _passes(node, dims):
             nodes.append(node)
-    # The shared experts come next in the program, and are added to what the exchange returns.
-    joined = next((n for n in scope.ordered(returned) if n.op.name == "add"), None)
-    spare = scope.ancestors([joined]) - preceding - following if joined else set()
-    beside = scope.ordered(spare) if any(node.op.flops(node.types) for node in spare) else []
-    if any(node.op.block or node.op.transfers(node.types) or node.outputs[0] in packed for node in beside):
-        beside = []
-    return Exchange(start, end, scope.ordered(nodes), dims, runs, beside)
+    return Exchange(
+        start, end, scope.ordered(nodes), dims, runs, _beside(scope, returned, preceding | following, packed)
+    )
+
+
+def _beside(scope: Scope, returned: set[Node], dependent: set[Node], packed: Mapping[Value, Packing]) -> list[Node]:
+    """The first matmuls to meet what the exchange returns, of those that neither need it nor are needed by it."""
+    matmuls = [node for node in scope.nodes if node not in dependent and node.op.flops(node.types)]
+    meeting = scope.ordered(returned & scope.descendants(matmuls))[:1]
+    beside = scope.ordered(scope.ancestors(meeting) - dependent)
+    is_plain = not any(node.op.block or node.op.transfers(node.types) or node.outputs[0] in packed for node in beside)
+    return beside if is_plain else []
 
 
 class Chunked(Change):

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from spmdpart.ir.graph import Graph, Node, Value, walk
 from spmdpart.ir.ops.packed import RowLoop
+from spmdpart.ir.verify_layouts import verify_layouts
 
 IS_ON = False  # tests turn it on
 
@@ -25,6 +26,8 @@ def verify(graph: Graph) -> None:
         assert port.value.type == port.placement.tile(graph.mesh), f"{port.name} is not a tile of {port.placement}"
         assert not port.layout.pending, f"{port.name} is a pending sum"
         assert len(set(port.layout.axes)) == len(port.layout.axes), f"{port.name} uses an axis twice"
+    if all(port.layout for port in graph.outputs):
+        verify_layouts(graph)
 
 
 def _verify_nodes(nodes: Iterable[Node], outside: set[Value]) -> set[Value]:

@@ -1,0 +1,66 @@
+"""The verifier rejects the graphs that a faulty pass could make."""
+
+from dataclasses import replace
+
+import pytest
+
+import spmdpart
+from spmdpart.ir.graph import walk
+from spmdpart.ir.groups import Group
+from spmdpart.ir.ops.collectives import AllReduce
+from spmdpart.ir.rewrite import Rewriter
+from spmdpart.ir.verify import verify
+
+HEAD = "mesh a = 2, b = 2\ninput x: f32[4, 8] on [_, a]\nparam w: f32[8, 8] on [a, _]\n"
+PROGRAMS = {
+    "an output": "output y on [_, _] = x @ w",
+    "before a function": "output y on [_, _] = tanh(replicate(x @ w))",
+    "before a matmul that splits the same axis": "param v: f32[8, 8] on [_, a]\noutput y = replicate(x @ w) @ v",
+    "in a loop": "repeat i in 3 { x = split(tanh(replicate(x @ w)), 1, a) }\noutput y = x",
+    "a maximum": "output y on [_] = max(x, axis=1)",
+}
+
+
+def with_reductions_changed(graph, change):
+    class Breaking(Rewriter):
+        def rewrite(self, node):
+            return change(self.b, node.op, self(node.inputs[0])) if isinstance(node.op, AllReduce) else super().rewrite(node)
+
+    return Breaking().run(graph)
+
+
+def deleted(b, op, x):
+    return [x]
+
+
+def over_the_other_axis(b, op, x):
+    return b.add(replace(op, group=Group.over(op.group.mesh, ("b",))), x)
+
+
+@pytest.mark.parametrize("change", [deleted, over_the_other_axis])
+@pytest.mark.parametrize("text", PROGRAMS.values(), ids=PROGRAMS)
+def test_a_missing_or_misplaced_reduction_is_rejected(text, change):
+    graph = spmdpart.compile(HEAD + text).compiled.final
+    verify(with_reductions_changed(graph, lambda b, op, x: b.add(op, x)))
+    with pytest.raises(AssertionError, match=r"is pending|differs along"):
+        verify(with_reductions_changed(graph, change))
+
+
+def test_every_reduction_of_a_training_step_is_missed_if_it_is_deleted():
+    graph = spmdpart.load("gshard", grad="loss", mesh={"expert": 2, "model": 2}, consts={"L": 4}).compiled.partitioned
+    reductions = [node for node, _ in walk(graph.nodes) if isinstance(node.op, AllReduce)]
+    assert len(reductions) > 20
+    for victim in reductions:
+
+        class Breaking(Rewriter):
+            def rewrite(self, node, victim=victim):
+                return [self(node.inputs[0])] if node is victim else super().rewrite(node)
+
+        with pytest.raises(AssertionError):
+            verify(Breaking().run(graph))
+
+
+def test_a_value_that_is_used_before_it_is_made_is_rejected():
+    graph = spmdpart.compile("input x: f32[2]\noutput y = exp(-x)").program.graph
+    with pytest.raises(AssertionError, match="not defined"):
+        verify(replace(graph, nodes=graph.nodes[::-1]))

@@ -24,7 +24,11 @@ PROGRAMS = {
 def with_reductions_changed(graph, change):
     class Breaking(Rewriter):
         def rewrite(self, node):
-            return change(self.b, node.op, self(node.inputs[0])) if isinstance(node.op, AllReduce) else super().rewrite(node)
+            return (
+                change(self.b, node.op, self(node.inputs[0]))
+                if isinstance(node.op, AllReduce)
+                else super().rewrite(node)
+            )
 
     return Breaking().run(graph)
 

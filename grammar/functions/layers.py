@@ -46,7 +46,7 @@ def attention(
         visible = reduce(lambda x, y: b.apply("and", x, y), masks, _heads_after_queries(b, scores, mask))
         q, first, stop, visible = _open_blind_queries(b, q, first, stop, visible, scores[3])
         masks = [visible]
-    op = Attention(max(q.shape[3], 1) ** -0.5 if scale is None else float(scale))
+    op = Attention(max(q.shape[3], 1) ** -0.5 if scale is None else float(scale), has_mask=bool(masks))
     return b.reshape(b.add(op, q, k, v, first, stop, *masks)[0], result_shape)
 
 

@@ -10,11 +10,11 @@ from spmdpart.ir.layout import Axes, Layout, Placement
 from spmdpart.ir.op import Factor
 from spmdpart.ir.ops.control import Scan
 from spmdpart.ir.ops.routing import virtual_rows
+from spmdpart.ir.reasons import Resharding, WorkAcross
 from spmdpart.ir.scopes import Loop
 from spmdpart.ir.tiles import Tiles
 from spmdpart.ir.types import ceil_div
 from spmdpart.passes.layout.propagate import Plan
-from spmdpart.passes.layout.reasons import op_reason, reshard_reason
 from spmdpart.passes.layout.reshard import reshard, reshard_transfers
 from spmdpart.passes.layout.sites import Site
 from spmdpart.passes.prune import prune
@@ -65,7 +65,7 @@ class Partitioner:
                 elif not node.op.made_on_demand:
                     site = self.plan.sites.by_key[node]
                     tiles = self.operands(site)
-                    with self.b.at(node.origin._replace(reason=node.origin.reason or op_reason(self.plan, site))):
+                    with self.b.at(node.origin._replace(reason=node.origin.reason or WorkAcross(site.key))):
                         self.define(site, tiles.results_of(node.op))
 
     def loop(self, node: Node, scan: Scan) -> None:
@@ -129,9 +129,7 @@ class Partitioner:
         )
         maker = self.plan.sites.makers[value][0]
         is_plumbing = site.role in ("carry", "stack", "state") or (site.is_port and maker.origin.phase != "forward")
-        origin = (maker if is_plumbing else site).origin._replace(
-            reason=reshard_reason(self.plan, value, site, position)
-        )
+        origin = (maker if is_plumbing else site).origin._replace(reason=Resharding(value, site.key, position))
         with self.b.at(origin):
             tile = reshard(self.b, self.mesh, tiles[source], self.placement(value, source).type, source, target)
         return self.remember(value, target, tile)

@@ -43,7 +43,7 @@ def _fused(node: Node) -> Node:
     op = node.op
     if isinstance(op, Scan):
         return node.with_body(map(_fused, op.body.nodes))
-    if isinstance(op, Attending) and _suits_attention(node):
+    if isinstance(op, Attending) and not op.has_mask and _suits_attention(node):
         return replace(node, op=FusedAttending(op))
     if isinstance(op, RowLoop) and node.inputs[0].type.size and (body := _chunk_body(op)):
         return replace(node, op=replace(op, chunk_body=body), inputs=(*node.inputs, *body.captured))
@@ -52,9 +52,8 @@ def _fused(node: Node) -> Node:
 
 def _suits_attention(node: Node) -> bool:
     q, k, v, *_ = node.inputs
-    has_mask = len(node.inputs) > (8 if isinstance(node.op, AttentionGrad) else 5)
     is_aligned = not any(size % PANEL for size in (k.shape[1], k.shape[3], v.shape[3]))
-    return _suits(q, k, v) and is_aligned and not has_mask and max(k.shape[3], v.shape[3]) <= MAX_HEAD_SIZE
+    return _suits(q, k, v) and is_aligned and max(k.shape[3], v.shape[3]) <= MAX_HEAD_SIZE
 
 
 def _chunk_body(loop: RowLoop) -> Block | None:

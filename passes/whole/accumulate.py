@@ -7,7 +7,7 @@ from itertools import filterfalse
 
 from spmdpart.ir.builder import Builder
 from spmdpart.ir.graph import Graph, Node, Origin, Port, Value
-from spmdpart.ir.ops.control import Scan
+from spmdpart.ir.ops.control import Grad, Scan
 from spmdpart.ir.ops.pipelining import Restack
 from spmdpart.ir.order import leading_to
 from spmdpart.ir.rewrite import Rewriter
@@ -178,7 +178,7 @@ class _Batch(Rewriter):
         return outputs
 
     def operands(self, node: Node) -> Iterable[Value]:
-        reads_rows = any(self.statistics.of[x].has_rows for x in node.inputs) and node.op.name != "grad"
+        reads_rows = any(self.statistics.of[x].has_rows for x in node.inputs) and not isinstance(node.op, Grad)
         for value in node.inputs:
             found = self.statistics.of[value]
             yield self.whole(value) if reads_rows and found.reductions and not found.is_costly else self(value)

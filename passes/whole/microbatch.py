@@ -9,7 +9,7 @@ from spmdpart.ir.builder import Builder
 from spmdpart.ir.graph import Graph, Node, Value
 from spmdpart.ir.layout import Mesh
 from spmdpart.ir.op import Dims, Factor
-from spmdpart.ir.ops.collectives import DeviceIndex
+from spmdpart.ir.ops.collectives import Collective, DeviceIndex
 from spmdpart.ir.ops.control import Pipeline, Scan
 from spmdpart.ir.types import Shape, resized
 from spmdpart.passes.layout.sites import Site, Sites
@@ -133,7 +133,7 @@ def _treats_rows_alone(site: Site, factor: Factor, count: int) -> bool:
         Mesh(("microbatch",), (count,)), signature, Assignment.empty(signature)._replace(split=split), 0
     )
     nodes = strategy.built() if signature.op else ()
-    return not any(isinstance(node.op, DeviceIndex) or hasattr(node.op, "group") for node in nodes)
+    return not any(isinstance(node.op, DeviceIndex | Collective) for node in nodes)
 
 
 def _check_waiting(nodes: Sequence[Node], scan: Scan, dims: dict[Value, int], sums: list[Value]) -> None:

@@ -10,6 +10,7 @@ from spmdpart.ir.layout import Mesh
 from spmdpart.ir.ops.control import Grad, Pipeline, Scan, Shard
 from spmdpart.ir.ops.pipelining import AddAt, EnterStage, GateGradient, Handoff, LeaveStage, Pick
 from spmdpart.ir.ops.routing import virtual_rows
+from spmdpart.ir.reasons import NextStage
 from spmdpart.ir.rewrite import Rewriter
 from spmdpart.ir.rows import Packing, packed_values
 from spmdpart.ir.schedule import Schedule
@@ -171,10 +172,9 @@ class _Ticks:
             totals.append(
                 collect(stack, count * chunks, both) if value in batch.dims else collect(stack, chunks, chunk)
             )
-        reason = "each stage of the pipeline hands {} on to the next"
         handed = []
         for start, end in zip(self.starts, ends):
-            with b.at(self.inside._replace(reason=reason.format(start.name or "its result"))):
+            with b.at(self.inside._replace(reason=NextStage(start.name))):
                 handed.append(b.one(Handoff(self.axis, 1, wrap=chunks > 1), end))
         return loop.close([*handed, *totals])[0][len(handed) :]
 

@@ -1,6 +1,7 @@
-"""Sizes as people write them."""
+"""Sizes, counts and lists as people write them."""
 
 import re
+from collections.abc import Iterable
 
 from spmdpart.base.errors import Error
 
@@ -26,6 +27,12 @@ def parse_bytes(text: str) -> int:
 
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def listed(words: Iterable[str]) -> str:
+    """a, b and c"""
+    *others, last = dict.fromkeys(words)
+    return f"{', '.join(others)} and {last}" if others else last
 
 
 def format_seconds(seconds: float) -> str:

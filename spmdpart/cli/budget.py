@@ -34,9 +34,9 @@ def breaches(model: Model, args: Namespace) -> list[Error]:
     def breach(message: str, c: Collective) -> Error:
         times = f", {c.times:,} times" if c.times > 1 else ""
         what = f"{c.transfer.kind} over {', '.join(c.transfer.axes)}, {format_bytes(c.bytes)} per device{times}"
-        return Error(message, c.node.origin.span, notes=[what, c.node.origin.reason])
+        return Error(message, c.node.origin.span, notes=[what, str(c.why)])
 
-    moved = collectives(model.compiled.final)
+    moved = collectives(model.compiled)
     found = [breach(f"{c.transfer.kind} is forbidden", c) for c in moved if c.transfer.kind in forbidden]
     found = list({(error.message, error.span): error for error in found}.values())
     total = sum(c.bytes * c.times for c in moved)

@@ -39,8 +39,8 @@ class Replanner(Planner):
         self.traffic, self.kinds = traffic, {traffic.kind, *["ReduceScatter"] * (traffic.kind == "AllReduce")}
         self.values = {reason.value for reason in traffic.reasons if reason.value}
         self.sizes = {value.type.size for value in self.values}
-        self.ops = {sites.by_key[reason.site.key] for reason in traffic.reasons if not reason.value}
-        near = self._around(sites.by_key[reason.site.key] for reason in traffic.reasons)
+        moves = [(sites.by_key[reason.site.key], reason.value) for reason in traffic.reasons if reason.site]
+        self.ops, near = {site for site, value in moves if not value}, self._around(site for site, _ in moves)
         # More than it costs to gather everything nearby.
         whole = sum(value.type.bytes * sites.times[value] for site in near for value in site.defines)
         self.fine = 4 * self.plan.objective.traffic(

@@ -8,12 +8,12 @@ from typing import Any
 from spmdpart.base.spans import Span, place_of
 from spmdpart.compiler.compile import Compiled
 from spmdpart.compiler.search import best
+from spmdpart.inspect.labels import annotation_label, annotator
 from spmdpart.inspect.traffic import Traffic, difference
 from spmdpart.ir.graph import Graph, Node, Port, Value, walk
 from spmdpart.ir.layout import format_pin
 from spmdpart.ir.ops.control import Shard
 from spmdpart.ir.rewrite import Rewriter
-from spmdpart.passes.layout.labels import annotation_label, annotator
 from spmdpart.passes.layout.sites import Site
 
 

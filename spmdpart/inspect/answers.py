@@ -9,7 +9,6 @@ from spmdpart.inspect.annotations import removal, suspects
 from spmdpart.inspect.report import Collective, collectives
 from spmdpart.inspect.tensors import Tensor, describe, find_tensors, tensors_by_line
 from spmdpart.inspect.traffic import Traffic, difference, grouped, subject, totals
-from spmdpart.passes.layout.reasons import Reason
 
 # An annotation is pointed out if it costs at least this share of the traffic in question.
 NOTEWORTHY = 0.01
@@ -17,7 +16,7 @@ NOTEWORTHY = 0.01
 
 def explain(compiled: Compiled, about: str | int | None = None, top: int = 4) -> dict[str, Any]:
     """Solving again takes time, so only the `top` largest collectives, and as many annotations, are weighed."""
-    tensors, chosen = ([], collectives(compiled.final)) if about is None else _select(compiled, about)
+    tensors, chosen = ([], collectives(compiled)) if about is None else _select(compiled, about)
     moved = sorted(grouped(chosen, _likeness), key=lambda traffic: -traffic.bytes)
     entries = [_entry(traffic) for traffic in moved]
     replanner = Replanner(compiled)
@@ -40,13 +39,13 @@ def explain(compiled: Compiled, about: str | int | None = None, top: int = 4) ->
 
 def _likeness(collective: Collective) -> object:
     """A line's collectives get one explanation if they are as large, and serve the same kind of op."""
-    reason = collective.node.origin.reason
-    return collective.bytes, type(reason.site.signature.op) if isinstance(reason, Reason) else reason
+    site = collective.why.site
+    return collective.bytes, type(site.signature.op) if site else str(collective.why)
 
 
 def _select(compiled: Compiled, about: str | int) -> tuple[list[Tensor], list[Collective]]:
     """The tensors in question, and the collectives that move them, stand on their line or follow from their layouts."""
-    plan, moved = compiled.plan, collectives(compiled.final)
+    plan, moved = compiled.plan, collectives(compiled)
     if isinstance(about, int):
         # Outputs come first, since a state can be declared in another file than the main one.
         ports = sorted(compiled.elaborated.outputs, key=lambda port: port.kind != "output")
@@ -59,17 +58,11 @@ def _select(compiled: Compiled, about: str | int) -> tuple[list[Tensor], list[Co
     else:
         tensors, here = find_tensors(plan, about), []
     values, sites = {tensor.value for tensor in tensors}, {tensor.site for tensor in tensors}
-    related = [
-        c
-        for c in moved
-        if isinstance(reason := c.node.origin.reason, Reason)
-        and (reason.value in values or not sites.isdisjoint(reason.annotations))
-    ]
+    related = [c for c in moved if c.why.value in values or not sites.isdisjoint(c.why.annotations)]
     return tensors, here or related
 
 
 def _entry(traffic: Traffic) -> dict[str, Any]:
-    reason = traffic.origin.reason
-    sentences = list(reason.sentences) if isinstance(reason, Reason) else [reason] if reason else []
+    sentences = list(traffic.members[0].why.sentences)
     alike = [name for name in traffic.subjects if name != subject(traffic.members[0])]
     return traffic.summary() | {"bytes": traffic.members[0].bytes, "why": sentences, "alike": alike}

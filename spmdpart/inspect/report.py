@@ -1,33 +1,44 @@
 """What a compiled program holds and moves, as plain data. Only what stands under "predicted" is an estimate."""
 
 from collections import Counter
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 from spmdpart.base.errors import Error
 from spmdpart.base.spans import place_of
 from spmdpart.base.units import format_bytes
 from spmdpart.compiler.compile import Compiled
+from spmdpart.inspect.reasons import Why, why
 from spmdpart.ir.graph import Graph, Node, Port, walk
 from spmdpart.ir.layout import Layout, Mesh, Placement
 from spmdpart.ir.op import Transfer
 from spmdpart.ir.ops.ragged import RaggedAllToAll
 from spmdpart.machine.timing import Timing, added, devices_of, node_times
+from spmdpart.passes.layout.propagate import Plan
 
 LARGEST_SHOWN = 10
 
 
-class Collective(NamedTuple):
+@dataclass(frozen=True)
+class Collective:
     transfer: Transfer
     times: int
     node: Node
+    plan: Plan
+
+    @cached_property
+    def why(self) -> Why:
+        return why(self.plan, self.node.origin.reason)
 
     @property
     def bytes(self) -> int:
         return round(self.transfer.bytes)
 
 
-def collectives(graph: Graph) -> list[Collective]:
-    return [Collective(t, times, node) for node, times in walk(graph.nodes) for t in node.op.transfers(node.types)]
+def collectives(compiled: Compiled) -> list[Collective]:
+    nodes, plan = walk(compiled.final.nodes), compiled.plan
+    return [Collective(t, times, node, plan) for node, times in nodes for t in node.op.transfers(node.types)]
 
 
 def flops(graph: Graph) -> float:
@@ -42,7 +53,7 @@ def report(compiled: Compiled) -> dict[str, Any]:
     graph, plan = compiled.final, compiled.plan
     named = {name: Placement(v.type, layout) for name, v in plan.graph.names.items() if (layout := plan.layout(v))}
     ports = {port.name: _as_declared(port, graph.mesh) for port in (*graph.outputs, *graph.inputs)}
-    moved = [_describe(collective, compiled) for collective in collectives(graph)]
+    moved = [_describe(collective, compiled) for collective in collectives(compiled)]
     by_level: Counter[str] = Counter()
     for collective in moved:
         by_level.update({name: size * collective["times"] for name, size in collective["bytes_by_level"].items()})
@@ -141,5 +152,5 @@ def _describe(collective: Collective, compiled: Compiled) -> dict[str, Any]:
         "bytes_by_level": {crossing.level.name: round(crossing.bytes) for crossing in crossings},
         **place_of(origin.span),
         "phase": origin.phase,
-        "reason": str(origin.reason),
+        "reason": str(collective.why),
     }

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 from spmdpart.base.spans import place_of
 from spmdpart.compiler.compile import Compiled
+from spmdpart.inspect.reasons import Why
 from spmdpart.inspect.report import Collective, collectives, flops
 from spmdpart.ir.graph import Origin
 from spmdpart.ir.layout import Axes
-from spmdpart.passes.layout.reasons import Reason
 
 
 class Traffic(NamedTuple):
@@ -39,9 +39,9 @@ class Traffic(NamedTuple):
         return sum(member.bytes * member.times for member in self.members)
 
     @property
-    def reasons(self) -> list[Reason]:
+    def reasons(self) -> list[Why]:
         """Those that the planner gave. A pipeline's handoff, which is no choice of its, has none."""
-        return [reason for member in self.members if isinstance(reason := member.node.origin.reason, Reason)]
+        return [member.why for member in self.members if member.why.site]
 
     @property
     def subjects(self) -> list[str]:
@@ -56,8 +56,7 @@ class Traffic(NamedTuple):
 
 
 def subject(collective: Collective) -> str:
-    reason = collective.node.origin.reason
-    return reason.subject if isinstance(reason, Reason) else collective.node.outputs[0].name or ""
+    return collective.why.subject or collective.node.outputs[0].name or ""
 
 
 def grouped(moved: Iterable[Collective], apart: Callable[[Collective], Hashable] = lambda _: None) -> list[Traffic]:
@@ -77,7 +76,7 @@ def totals(compiled: Compiled) -> dict[str, Any]:
     if compiled.hardware:
         predicted["seconds"] = compiled.timing.total
     return {
-        "bytes": sum(collective.bytes * collective.times for collective in collectives(graph)),
+        "bytes": sum(collective.bytes * collective.times for collective in collectives(compiled)),
         "flops": flops(graph),
         "predicted": predicted,
     }
@@ -85,7 +84,7 @@ def totals(compiled: Compiled) -> dict[str, Any]:
 
 def difference(before: Compiled, after: Compiled) -> dict[str, Any]:
     """The totals of `after`, the collectives that only it has, and those that it does without, the largest first."""
-    old, new = collectives(before.final), collectives(after.final)
+    old, new = collectives(before), collectives(after)
     return totals(after) | {"added": _only_in(new, old), "removed": _only_in(old, new)}
 
 

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from spmdpart.base.spans import Span
 from spmdpart.ir.layout import Axes, Layout, Mesh, Pin, Placement
+from spmdpart.ir.reasons import Reason
 from spmdpart.ir.schedule import Schedule
 from spmdpart.ir.types import DType, Shape, TensorType
 
@@ -54,7 +55,7 @@ class Origin(NamedTuple):
     span: Span | None = None
     phase: Phase = "forward"
     remat: int | None = None
-    reason: str = ""
+    reason: Reason | None = None
     manual: Axes = ()  # the mesh axes on which devices hold different values, as a pipeline's stages do
     overlap: int | None = None  # nodes of a block with the same number run at once, which hides their collectives
 

@@ -70,6 +70,10 @@ class Op:
 
     # Made afresh in whichever layout a consumer wants, and never moved.
     made_on_demand: ClassVar[bool] = False
+    # Each entry of the result follows from a few of the operands', so XLA can compute it inside the ops that read it.
+    is_light: ClassVar[bool] = False
+    # It reads only as much of an operand as it gives.
+    picks: ClassVar[bool] = False
 
     @property
     def name(self) -> str:
@@ -93,9 +97,24 @@ class Op:
     def hoistable(self) -> bool:
         return True
 
+    @property
+    def is_view(self) -> bool:
+        """Whether the result is the first operand's memory, or a part of it."""
+        return False
+
+    @property
+    def accumulates(self) -> bool:
+        """Whether it adds its second operand to a part of its first, in place."""
+        return False
+
+    @property
+    def is_costly(self) -> bool:
+        """Of a light op: whether XLA would rather store its result than compute it twice."""
+        return False
+
     def with_shape(self, shape: Shape) -> Op:
         """The op for operands of other sizes. Most do not know their result's shape, and so need no change."""
-        return replace(self, shape=shape) if hasattr(self, "shape") else self  # type: ignore[call-arg]
+        return self
 
     def infer(self, types: Types) -> Types:
         """The outputs' types. Raises `Error` if the operands do not fit."""
@@ -143,6 +162,13 @@ class Op:
     def code(self, node: Node, args: Sequence[str]) -> str:
         """A Python expression. It may name anything in `spmdpart.kernels`."""
         raise NotImplementedError
+
+
+class Shaped(Op):
+    """An op with a field `shape`, that of its result."""
+
+    def with_shape(self, shape: Shape) -> Op:
+        return replace(self, shape=shape)  # type: ignore[call-arg]
 
 
 def only(cotangents: Cotangents) -> Value:

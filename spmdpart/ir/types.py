@@ -8,8 +8,20 @@ from spmdpart.base.errors import Error
 
 Shape = tuple[int, ...]
 Scalar = bool | int | float
-# Each addition in bf16 can be off by 2^-9 of the total, so this many like terms lose at most 3%. A sum stalls at 256.
-MOST_BF16_TERMS = 32
+
+
+class _Format(NamedTuple):
+    """`most_terms` can be added in the type itself.
+
+    In f16, two can overflow on their way to zero. Each addition in bf16 can be off by 2^-9 of the total, so 32 like
+    terms lose at most 3%, and a sum stalls at 256.
+    """
+
+    numpy_name: str
+    itemsize: int
+    is_float: bool = False
+    limits: tuple[Scalar, Scalar] = -math.inf, math.inf
+    most_terms: float = math.inf
 
 
 class DType(StrEnum):
@@ -21,11 +33,11 @@ class DType(StrEnum):
 
     @property
     def itemsize(self) -> int:
-        return _ITEMSIZE[self]
+        return _TABLE[self].itemsize
 
     @property
     def is_float(self) -> bool:
-        return self not in (DType.I32, DType.BOOL)
+        return _TABLE[self].is_float
 
     @property
     def wide(self) -> "DType":
@@ -33,12 +45,12 @@ class DType(StrEnum):
         return F32 if self.is_float else self
 
     def summed_in(self, terms: int) -> "DType":
-        """The narrowest type in which that many terms can be added. In f16, two can overflow on their way to zero."""
-        return self.wide if terms > (MOST_BF16_TERMS if self is BF16 else 1) else self
+        """The narrowest type in which that many terms can be added."""
+        return self.wide if terms > _TABLE[self].most_terms else self
 
     @property
     def numpy_name(self) -> str:
-        return _NUMPY_NAME[self]
+        return _TABLE[self].numpy_name
 
     @property
     def code(self) -> str:
@@ -47,14 +59,17 @@ class DType(StrEnum):
     @property
     def limits(self) -> tuple[Scalar, Scalar]:
         """The lowest and highest value: what `max` and `min` ignore."""
-        if self.is_float:
-            return -math.inf, math.inf
-        return (-(2**31), 2**31 - 1) if self is DType.I32 else (False, True)
+        return _TABLE[self].limits
 
 
 F32, BF16, F16, I32, BOOL = DType
-_ITEMSIZE = {F32: 4, BF16: 2, F16: 2, I32: 4, BOOL: 1}
-_NUMPY_NAME = {F32: "float32", BF16: "bfloat16", F16: "float16", I32: "int32", BOOL: "bool"}
+_TABLE = {
+    F32: _Format("float32", 4, is_float=True),
+    BF16: _Format("bfloat16", 2, is_float=True, most_terms=32),
+    F16: _Format("float16", 2, is_float=True, most_terms=1),
+    I32: _Format("int32", 4, limits=(-(2**31), 2**31 - 1)),
+    BOOL: _Format("bool", 1, limits=(False, True)),
+}
 
 
 class TensorType(NamedTuple):
@@ -74,7 +89,7 @@ class TensorType(NamedTuple):
 
     @property
     def bytes(self) -> int:
-        return math.prod(self.shape) * _ITEMSIZE[self.dtype]
+        return math.prod(self.shape) * _TABLE[self.dtype].itemsize
 
 
 def resized(shape: Shape, dim: int, *sizes: int) -> Shape:

@@ -21,8 +21,8 @@ Extent = Mapping[str, int]
 
 
 class Spread(NamedTuple):
-    varying: Extent = {}
-    pending: Extent = {}
+    varying: Extent
+    pending: Extent
 
 
 def verify_layouts(graph: Graph) -> None:

@@ -13,7 +13,7 @@ from spmdpart.ir.ops.control import Scan
 from spmdpart.ir.ops.elementwise import Elementwise
 from spmdpart.ir.ops.indexing import Scatter
 from spmdpart.ir.types import F32, DType
-from spmdpart.machine.fusion import fused_values, is_view, updates_in_place
+from spmdpart.machine.fusion import fused_values
 from spmdpart.machine.scratch import scratch_bytes
 
 Kind = Literal["weights", "optimizer", "gradients", "activations"]
@@ -124,7 +124,7 @@ class Timeline:
             self._nodes.append(node)
             op, result = node.op, node.outputs[0]
             is_carried = isinstance(op, Scatter) and node.inputs[0] in self._carried
-            if is_view(op) or updates_in_place(op) or is_carried:
+            if op.is_view or op.accumulates or is_carried:
                 self._read(node.inputs)
                 self._reads[result] = self._reads[node.inputs[0]]
             elif result in self._fused:

@@ -14,7 +14,7 @@ from spmdpart.ir.builder import Builder
 from spmdpart.ir.graph import Node, Value
 from spmdpart.ir.ops.collectives import AllGather, AllToAll, Collective, ReduceScatter
 from spmdpart.ir.ops.einsum import Einsum
-from spmdpart.ir.ops.routing import Dispatch
+from spmdpart.ir.ops.routing import Dispatch, Routed
 from spmdpart.ir.rows import Packing
 from spmdpart.ir.types import resized
 from spmdpart.passes.local.overlap.change import Applier, Change, Scope
@@ -81,11 +81,8 @@ def _cut_dims(node: Node, known: Mapping[Value, int]) -> tuple[list[int | None],
     if len(factors) != 1 or (factor := factors.pop()) is None or factor in rule.across:
         return None
     # Other factors name positions, which a chunk would shift: a table's rows, a buffer's slots or experts, keys.
-    is_plain = (
-        isinstance(factor, int)
-        or isinstance(node.op, Einsum)
-        or (factor == "token" and not getattr(node.op, "capacity", None))
-    )
+    is_token = factor == "token" and isinstance(node.op, Routed) and not node.op.capacity
+    is_plain = isinstance(factor, int) or isinstance(node.op, Einsum) or is_token
     if not is_plain or any(factors.count(factor) > 1 for _, factors in tensors):
         return None
     dims = [factors.index(factor) if factor in factors else None for _, factors in tensors]

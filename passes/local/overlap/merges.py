@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from spmdpart.ir.graph import Node, Value
 from spmdpart.ir.op import Op
 from spmdpart.ir.ops.collectives import AllGather, AllReduce
+from spmdpart.ir.reasons import Merging
 from spmdpart.passes.local.overlap.change import Applier, Change, Scope, laid_along
 
 # Larger ones gain nothing on any network, and merging them would keep their operands alive for longer.
@@ -40,10 +41,8 @@ class Merged(Change):
     def build(self, applier: Applier) -> None:
         b, operands = applier.b, [applier(node.inputs[0]) for node in self.nodes]
         lines = sorted({node.origin.span.line for node in self.nodes if node.origin.span})
-        where = f"line{'s' * (len(lines) > 1)} {', '.join(map(str, lines))}"
-        reason = f"{len(operands)} small collectives travel together ({where})."
         joined = b.concatenate([b.reshape(x, (1, x.type.size)) for x in operands], 1)
-        with b.at(b.origin._replace(reason=f"{reason} The first: {b.origin.reason}")):
+        with b.at(b.origin._replace(reason=Merging(len(operands), tuple(lines), b.origin.reason))):
             rows, start = b.one(_on_rows(self.nodes[0].op), joined), 0
         for node, x in zip(self.nodes, operands):
             part = b.reshape(b.slice(rows, 1, range(start, start + x.type.size)), (rows.shape[0], *x.shape))

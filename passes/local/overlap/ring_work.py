@@ -8,6 +8,7 @@ from spmdpart.ir.builder import Builder
 from spmdpart.ir.graph import Node, Value
 from spmdpart.ir.groups import Group
 from spmdpart.ir.op import Values
+from spmdpart.ir.ops.attention import Attending
 from spmdpart.ir.ops.collectives import OwnTile, Rotate
 from spmdpart.ir.ops.einsum import Einsum
 from spmdpart.ir.ops.pipelining import AddAt
@@ -96,8 +97,8 @@ class Attend(Work):
         b, inputs = self.b, self.node.inputs
         q, k, v, first, stop, *rest = (slices.get(operand) or self.applier(operand) for operand in inputs)
         first, stop = (b.apply("sub", end, b.mul(index, k.shape[1])) for end in (first, stop))
-        has_mask = len(rest) in (1, 4)  # a gradient has three more operands
-        if has_mask and rest[0].shape[3] == inputs[1].shape[1]:
+        assert isinstance(self.node.op, Attending)
+        if self.node.op.has_mask and rest[0].shape[3] == inputs[1].shape[1]:
             rest[0] = b.one(OwnTile(3, self.group.size), rest[0], index)
         return b.add(self.node.op, q, k, v, first, stop, *rest)
 

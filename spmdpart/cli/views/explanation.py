@@ -9,9 +9,8 @@ from rich.console import Console, ConsoleOptions, RenderableType
 from rich.padding import Padding
 from rich.text import Text
 
-from spmdpart.base.units import format_bytes, format_seconds, plural
+from spmdpart.base.units import format_bytes, format_seconds, listed, plural
 from spmdpart.cli.views.console import COLLECTIVE, LAYOUT, PHASES, one_line
-from spmdpart.passes.layout.reasons import listed
 
 Data = Mapping[str, Any]
 MOST_TENSORS, MOST_CHANGES, MOST_STEPS = 3, 3, 4

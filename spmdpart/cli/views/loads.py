@@ -12,9 +12,8 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from spmdpart.base.units import plural
+from spmdpart.base.units import listed, plural
 from spmdpart.ir.types import ceil_div
-from spmdpart.passes.layout.reasons import listed
 
 if TYPE_CHECKING:
     from spmdpart.api.loads import Load

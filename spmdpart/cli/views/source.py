@@ -29,7 +29,7 @@ class SourceView:
             for place, tensors in tensors_by_line(compiled.plan).items()
         }
         self.moved: dict[tuple[str, int], list[Traffic]] = {}
-        for traffic in grouped(collectives(compiled.final)):
+        for traffic in grouped(collectives(compiled)):
             if span := traffic.origin.span:
                 self.moved.setdefault((span.source.name, span.line), []).append(traffic)
         spans = [

@@ -33,7 +33,7 @@ def traffic_line(report: dict[str, Any]) -> str:
 
 def summary(compiled: Compiled, report: dict[str, Any]) -> RenderableType:
     """Collectives of one kind, line and phase share a row. The rows add up to the total."""
-    moved = grouped(collectives(compiled.final))
+    moved = grouped(collectives(compiled))
     facts = [*_counts(report), *prediction_lines(report)]
     return Group(_table(moved), "", *facts) if moved else Group(*facts)
 

@@ -8,10 +8,9 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from spmdpart.base.units import format_bytes
+from spmdpart.base.units import format_bytes, listed
 from spmdpart.cli.views.console import LAYOUT, abridged, one_line
 from spmdpart.ir.layout import Axes, Mesh, Placement
-from spmdpart.passes.layout.reasons import listed
 
 MOST_ROWS = 8
 # The columns that fit beside the rows' labels, each with its rule and padding.

@@ -56,6 +56,6 @@ def versus_view(titles: Sequence[str], plans: Sequence[Compiled]) -> RenderableT
 
 def _bytes_by_kind(compiled: Compiled) -> Counter[str]:
     sizes = Counter[str]()
-    for collective in collectives(compiled.final):
+    for collective in collectives(compiled):
         sizes[collective.transfer.kind] += collective.bytes * collective.times
     return sizes

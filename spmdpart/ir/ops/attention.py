@@ -7,7 +7,7 @@ The operands are q [B, T, N, D], k [B, S, K, D], v [B, S, K, V], then `first` an
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from spmdpart.ir.graph import Node, Value
@@ -29,6 +29,7 @@ ALL_KEY_HEADS: Dims = ("batch", "key", None, None)  # for more devices than key 
 @dataclass(frozen=True)
 class Attending(Op):
     scale: float
+    has_mask: bool = field(repr=False)
 
     def operand_factors(self, types: Types, keys: Dims) -> list[Dims]:
         sizes = (*types[0].shape[:3], types[1].shape[1])
@@ -41,6 +42,10 @@ class Attending(Op):
         heads, key_heads = types[0].shape[2], types[1].shape[2]
         is_aligned = heads == key_heads or key_heads % shards.get("head", 1) == 0
         return is_aligned == (rule.inputs[1] == KEYS)
+
+    def call(self, kernel: str, args: Sequence[str]) -> str:
+        q, k, v, first, stop, *rest = args
+        return f"{kernel}({', '.join([q, k, v, first, stop, *['None'] * (not self.has_mask), *rest])}, {self.scale!r})"
 
     def products(self, types: Types) -> tuple[int, int]:
         """The work of one matmul at the keys' width, and of one at the values'."""
@@ -98,13 +103,13 @@ class Attention(Attending):
         g = g or b.zeros_like(result)
         delta = b.sum(b.mul(b.cast(g, F32), b.cast(result, F32)), [3])
         delta = b.apply("sub", delta, g_logsumexp) if g_logsumexp else delta
-        return b.add(AttentionGrad(self.scale), *node.inputs, logsumexp, delta, g)
+        return b.add(AttentionGrad(self.scale, self.has_mask), *node.inputs, logsumexp, delta, g)
 
     def flops(self, types: Types) -> int:
         return sum(self.products(types))
 
     def code(self, node: Node, args: Sequence[str]) -> str:
-        return f"attention({', '.join([*args, 'None'][:6])}, {self.scale!r})"
+        return self.call("attention", args)
 
 
 @dataclass(frozen=True)
@@ -132,4 +137,4 @@ class AttentionGrad(Attending):
         return 3 * scores + 2 * values
 
     def code(self, node: Node, args: Sequence[str]) -> str:
-        return f"attention_grad({', '.join([*[*args[:-3], 'None'][:6], *args[-3:]])}, {self.scale!r})"
+        return self.call("attention_grad", args)

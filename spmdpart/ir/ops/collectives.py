@@ -47,6 +47,7 @@ class OwnTile(Op):
 
     dim: int
     tiles: int
+    is_light = picks = True
 
     def infer(self, types: Types) -> Types:
         return [_scaled(types[0], self.dim, over=self.tiles)]

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 from spmdpart.ir.graph import Node
-from spmdpart.ir.op import Op, Rule, Types, Values
+from spmdpart.ir.op import Rule, Shaped, Types, Values
 from spmdpart.ir.types import I32, DType, Scalar, Shape, TensorType
 
 if TYPE_CHECKING:
@@ -17,12 +17,13 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Constant(Op):
+class Constant(Shaped):
     value: Scalar = field(compare=False)
     dtype: DType = field(repr=False)
     shape: Shape = field(repr=False)
     spelling: str = field(init=False, repr=False)  # what is compared, so that -0.0 is not 0.0 and NaN is NaN
     made_on_demand = True
+    is_light = True
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "spelling", repr(self.value))
@@ -46,12 +47,13 @@ class Constant(Op):
 
 
 @dataclass(frozen=True)
-class Iota(Op):
+class Iota(Shaped):
     """Each entry's index along `dim`."""
 
     shape: Shape = field(repr=False)
     dim: int
     made_on_demand = True
+    is_light = True
 
     def infer(self, types: Types) -> Types:
         return [TensorType(I32, self.shape)]

@@ -67,6 +67,10 @@ class Scan(Op):
 class Marker(Op):
     """Gives its first operand back, and leaves no code."""
 
+    @property
+    def is_view(self) -> bool:
+        return True
+
     def infer(self, types: Types) -> Types:
         return types[:1]
 

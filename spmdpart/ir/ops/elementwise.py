@@ -21,6 +21,7 @@ class Function(NamedTuple):
     gradient: Callable[..., Cotangents] = lambda *_: []
     linear: Sequence[Sequence[int]] = ()
     is_test: bool = False
+    is_costly: bool = False
     is_partial: bool = False  # whether finite operands can give NaN or inf, in the result or in the gradient
 
 
@@ -66,18 +67,20 @@ FUNCTIONS = {
     "sub": Function("{} - {}", lambda b, g, out, x, y: [g, b.apply("neg", g)], [[0, 1]]),
     "mul": Function("{} * {}", lambda b, g, out, x, y: [b.mul(g, y), b.mul(g, x)], [[0], [1]]),
     # A pending sum does not pass a division: 1 / 0 is inf, but 1 / 0 + 0 / 0 is NaN.
-    "div": Function("{} / {}", _divide_gradient, is_partial=True),
-    "div_by_nonzero": Function("{} / {}", _divide_gradient, [[0]]),
+    "div": Function("{} / {}", _divide_gradient, is_partial=True, is_costly=True),
+    "div_by_nonzero": Function("{} / {}", _divide_gradient, [[0]], is_costly=True),
     # XLA may multiply by 1 / total, which is finite only for a normal f32.
     "div_by_total": Function(
-        "({0} / jnp.where(jnp.abs({1}) < jnp.float32(2**-126), jnp.float32(1), {1})).astype({0}.dtype)", _share_gradient
+        "({0} / jnp.where(jnp.abs({1}) < jnp.float32(2**-126), jnp.float32(1), {1})).astype({0}.dtype)",
+        _share_gradient,
+        is_costly=True,
     ),
     "mul_by_nonfinite": Function("{} * {}", lambda b, g, out, x, y: [b.mul(g, y), b.mul(g, x)]),
     "floordiv": Function("{} // {}", is_partial=True),
     "mod": Function(
         "{} % {}", lambda b, g, out, x, y: [g, b.mul(b.apply("neg", g), b.apply("floordiv", x, y))], is_partial=True
     ),
-    "pow": Function("{} ** {}", _power_gradient, is_partial=True),
+    "pow": Function("{} ** {}", _power_gradient, is_partial=True, is_costly=True),
     "neg": Function("-{}", lambda b, g, out, x: [b.apply("neg", g)], [[0]]),
     "and": Function("{} & {}"),
     "or": Function("{} | {}"),
@@ -89,17 +92,26 @@ FUNCTIONS = {
     "le": Function("{} <= {}", is_test=True),
     "gt": Function("{} > {}", is_test=True),
     "ge": Function("{} >= {}", is_test=True),
-    "exp": Function("jnp.exp({})", lambda b, g, out, x: [b.mul(g, out)], is_partial=True),
-    "log": Function("jnp.log({})", lambda b, g, out, x: [b.apply("div", g, x)], is_partial=True),
-    "sqrt": Function("jnp.sqrt({})", lambda b, g, out, x: [b.mul(g, b.apply("div", 0.5, out))], is_partial=True),
-    "rsqrt": Function(
-        "lax.rsqrt({})", lambda b, g, out, x: [b.mul(g, b.mul(b.apply("div", out, x), -0.5))], is_partial=True
+    "exp": Function("jnp.exp({})", lambda b, g, out, x: [b.mul(g, out)], is_partial=True, is_costly=True),
+    "log": Function("jnp.log({})", lambda b, g, out, x: [b.apply("div", g, x)], is_partial=True, is_costly=True),
+    "sqrt": Function(
+        "jnp.sqrt({})", lambda b, g, out, x: [b.mul(g, b.apply("div", 0.5, out))], is_partial=True, is_costly=True
     ),
-    "tanh": Function("jnp.tanh({})", lambda b, g, out, x: [b.mul(g, b.apply("sub", 1, b.mul(out, out)))]),
-    "sin": Function("jnp.sin({})", lambda b, g, out, x: [b.mul(g, b.apply("cos", x))]),
-    "cos": Function("jnp.cos({})", lambda b, g, out, x: [b.apply("neg", b.mul(g, b.apply("sin", x)))]),
+    "rsqrt": Function(
+        "lax.rsqrt({})",
+        lambda b, g, out, x: [b.mul(g, b.mul(b.apply("div", out, x), -0.5))],
+        is_partial=True,
+        is_costly=True,
+    ),
+    "tanh": Function(
+        "jnp.tanh({})", lambda b, g, out, x: [b.mul(g, b.apply("sub", 1, b.mul(out, out)))], is_costly=True
+    ),
+    "sin": Function("jnp.sin({})", lambda b, g, out, x: [b.mul(g, b.apply("cos", x))], is_costly=True),
+    "cos": Function("jnp.cos({})", lambda b, g, out, x: [b.apply("neg", b.mul(g, b.apply("sin", x)))], is_costly=True),
     "abs": Function("jnp.abs({})", lambda b, g, out, x: [b.where(b.apply("ge", x, 0), g, b.apply("neg", g))]),
-    "sigmoid": Function("jax.nn.sigmoid({})", lambda b, g, out, x: [b.mul(g, b.mul(out, b.apply("sub", 1, out)))]),
+    "sigmoid": Function(
+        "jax.nn.sigmoid({})", lambda b, g, out, x: [b.mul(g, b.mul(out, b.apply("sub", 1, out)))], is_costly=True
+    ),
     "relu": Function("jax.nn.relu({})", lambda b, g, out, x: [b.where(b.apply("gt", out, 0), g, 0)]),
     "gelu": Function("jax.nn.gelu({})", _gelu_gradient),
     "silu": Function("jax.nn.silu({})", _silu_gradient),
@@ -119,6 +131,11 @@ def _broadcast_rule(types: Types, linear: Sequence[Sequence[int]] = ()) -> Rule:
 @dataclass(frozen=True)
 class Elementwise(Op):
     function: str = field(repr=False)
+    is_light = True
+
+    @property
+    def is_costly(self) -> bool:
+        return FUNCTIONS[self.function].is_costly
 
     @property
     def name(self) -> str:
@@ -155,6 +172,7 @@ class Elementwise(Op):
 @dataclass(frozen=True)
 class Cast(Op):
     dtype: DType = field(repr=False)
+    is_light = True
 
     def infer(self, types: Types) -> Types:
         return [types[0]._replace(dtype=self.dtype)]
@@ -178,6 +196,11 @@ class Random(Op):
     """A hash of integer operands, which are seeds and each entry's position. So no layout can change it."""
 
     normal: bool
+    is_light = True
+
+    @property
+    def is_costly(self) -> bool:
+        return True
 
     def infer(self, types: Types) -> Types:
         return [TensorType(F32, broadcast_shapes(*(t.shape for t in types)))]

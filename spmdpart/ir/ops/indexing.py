@@ -18,7 +18,7 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 from spmdpart.ir.graph import Node, Value
-from spmdpart.ir.op import Cotangents, Dims, Op, Rule, Types, Values, aligned, only
+from spmdpart.ir.op import Cotangents, Dims, Op, Rule, Shaped, Types, Values, aligned, only
 from spmdpart.ir.types import I32, Shape, TensorType, broadcast_shapes
 
 if TYPE_CHECKING:
@@ -61,6 +61,8 @@ class Indexed(Op):
 class Gather(Indexed):
     """(table, *indices) -> entries"""
 
+    is_light = picks = True
+
     def infer(self, types: Types) -> Types:
         return [TensorType(types[0].dtype, self.entries_shape(types[0].shape, types[1:]))]
 
@@ -91,7 +93,7 @@ class Gather(Indexed):
 
 
 @dataclass(frozen=True)
-class ScatterAdd(Indexed):
+class ScatterAdd(Indexed, Shaped):
     """(entries, *indices) -> a table of `shape` in which they are summed"""
 
     shape: Shape = field(repr=False)

@@ -63,6 +63,11 @@ class BlockOp(Op):
     type: TensorType = field(repr=False)
     operands: int = field(repr=False)
     options: tuple[object, ...] = field(default=(), repr=False)
+    picks = True
+
+    @property
+    def accumulates(self) -> bool:
+        return self.kind in ("add", "combine", "row_dots")
 
     @property
     def name(self) -> str:

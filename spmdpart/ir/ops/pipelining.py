@@ -112,6 +112,11 @@ class Pick(Op):
     """
 
     deferred: bool = False
+    is_light = picks = True
+
+    @property
+    def is_view(self) -> bool:
+        return self.deferred
 
     def infer(self, types: Types) -> Types:
         return [TensorType(types[0].dtype, types[0].shape[1:])]
@@ -134,6 +139,10 @@ class Pick(Op):
 @dataclass(frozen=True)
 class AddAt(Op):
     """(stack, entry, index) -> the stack with `entry` added to stack[index], in place"""
+
+    @property
+    def accumulates(self) -> bool:
+        return True
 
     def infer(self, types: Types) -> Types:
         return types[:1]

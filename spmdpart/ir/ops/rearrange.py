@@ -31,6 +31,7 @@ class Rearrange(Op):
     axis: int
     size: int
     pieces: tuple[Piece, ...]
+    is_light = picks = True
 
     @property
     def attributes(self) -> str:

@@ -169,6 +169,8 @@ class Routed(Op):
 class Dispatch(Routed):
     """(x [..., S, M], slots[, weights]) -> [E, ..., C, M], with zeros in empty slots"""
 
+    picks = True
+
     def infer(self, types: Types) -> Types:
         *groups, tokens, width = types[0].shape
         assert types[1].shape[:-1] == types[0].shape[:-1]

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from spmdpart.base.errors import Error
 from spmdpart.ir.graph import Node, Value
-from spmdpart.ir.op import Cotangents, Op, Rule, Types, Values, aligned, only
+from spmdpart.ir.op import Cotangents, Op, Rule, Shaped, Types, Values, aligned, only
 from spmdpart.ir.ops.collectives import Realign
 from spmdpart.ir.ops.constants import Iota
 from spmdpart.ir.types import Shape, TensorType, broadcast_shapes
@@ -38,11 +38,15 @@ def matching_runs(old: Shape, new: Shape) -> list[tuple[slice, slice]]:
 
 
 @dataclass(frozen=True)
-class Reshape(Op):
+class Reshape(Shaped):
     """On a tile, `runs` are those of the whole tensor. Its sizes would not say which of two 1s is the experts'."""
 
     shape: Shape = field(repr=False)
     runs: Sequence[tuple[slice, slice]] = field(default=(), repr=False, compare=False)
+
+    @property
+    def is_view(self) -> bool:
+        return True
 
     def infer(self, types: Types) -> Types:
         result = TensorType(types[0].dtype, self.shape)
@@ -100,6 +104,7 @@ class Reshape(Op):
 @dataclass(frozen=True)
 class Transpose(Op):
     order: tuple[int, ...]
+    is_light = True
 
     def infer(self, types: Types) -> Types:
         return [TensorType(types[0].dtype, tuple(types[0].shape[dim] for dim in self.order))]
@@ -123,8 +128,9 @@ class Transpose(Op):
 
 
 @dataclass(frozen=True)
-class Broadcast(Op):
+class Broadcast(Shaped):
     shape: Shape = field(repr=False)
+    is_light = True
 
     def infer(self, types: Types) -> Types:
         if broadcast_shapes(types[0].shape, self.shape) != self.shape:

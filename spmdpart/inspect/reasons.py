@@ -1,11 +1,14 @@
 """Why each collective is there, in a sentence or two."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
+from spmdpart.base.units import listed
+from spmdpart.inspect.labels import annotation_label, annotator, at_line, op_label, size_label, value_label
 from spmdpart.ir.graph import Value
 from spmdpart.ir.layout import Layout
 from spmdpart.ir.op import Dims
-from spmdpart.passes.layout.labels import annotation_label, annotator, at_line, op_label, size_label, value_label
+from spmdpart.ir.reasons import Merging, NextStage, Reason, Resharding, WorkAcross
 from spmdpart.passes.layout.propagate import Plan
 from spmdpart.passes.layout.sites import Site
 
@@ -13,29 +16,31 @@ from spmdpart.passes.layout.sites import Site
 Causes = dict[Site, str]
 
 
-class Reason(str):
-    """The text, which also remembers what it is about: `value` on its way to `site`, or else that site's own op."""
+class Why(NamedTuple):
+    """It is about `value` on its way to `site`, or else about that site's own op. Only the planner's have a site."""
 
     sentences: Sequence[str]
-    subject: str
-    site: Site
-    value: Value | None
-    annotations: Sequence[Site]
+    subject: str | None = None
+    site: Site | None = None
+    value: Value | None = None
+    annotations: Sequence[Site] = ()
 
-    @classmethod
-    def of(
-        cls, sentences: Sequence[str], subject: str, site: Site, value: Value | None, annotations: Iterable[Site]
-    ) -> "Reason":
-        reason = cls(" ".join(sentences))
-        reason.sentences, reason.subject, reason.site, reason.value = sentences, subject, site, value
-        reason.annotations = list(dict.fromkeys(annotations))
-        return reason
+    def __str__(self) -> str:
+        return " ".join(self.sentences)
 
 
-def listed(words: Iterable[str]) -> str:
-    """a, b and c"""
-    *others, last = dict.fromkeys(words)
-    return f"{', '.join(others)} and {last}" if others else last
+def why(plan: Plan, reason: Reason | None) -> Why:
+    match reason:
+        case Resharding(value, site, position):
+            return _resharding(plan, value, plan.sites.by_key[site], position)
+        case WorkAcross(site):
+            return _work_across(plan, plan.sites.by_key[site])
+        case NextStage(name):
+            return Why([f"each stage of the pipeline hands {name or 'its result'} on to the next"])
+        case Merging(count, lines, first):
+            where = f"line{'s' * (len(lines) > 1)} {', '.join(map(str, lines))}"
+            return Why([f"{count} small collectives travel together ({where}). The first: {why(plan, first)}"])
+    return Why([])
 
 
 def sentence(text: str) -> str:
@@ -43,7 +48,7 @@ def sentence(text: str) -> str:
     return f"{text[0].upper()}{text[1:]}." if text.startswith(("the ", "a ", "it ")) else f"{text}."
 
 
-def reshard_reason(plan: Plan, value: Value, user: Site, position: int) -> Reason:
+def _resharding(plan: Plan, value: Value, user: Site, position: int) -> Why:
     maker, output = plan.sites.makers[value]
     making, using = plan.strategies[maker], plan.strategies[user]
     source, target = making.outputs[output], Layout(using.inputs[position].dims)
@@ -74,18 +79,16 @@ def reshard_reason(plan: Plan, value: Value, user: Site, position: int) -> Reaso
         elif moved:
             needs += f" {_lying(target, taken)}"
     ends = [site for site in (maker, user) if site.signature.pin is not None]
-    return Reason.of([sentence(arrives), sentence(needs)], subject, user, value, [*given, *taken, *ends])
+    return Why([sentence(arrives), sentence(needs)], subject, user, value, [*dict.fromkeys([*given, *taken, *ends])])
 
 
-def op_reason(plan: Plan, site: Site) -> str:
+def _work_across(plan: Plan, site: Site) -> Why:
     """For the collectives inside an op that works across a split dimension."""
     strategy = plan.strategies[site]
     axes = [axis for factor in strategy.rule.across for axis in strategy.split.get(factor, ())]
-    if not axes:
-        return site.origin.reason
     causes, subject = _causes(plan, site, tuple(strategy.rule.across), axes), op_label(site)
     text = f"{subject} works across {_dimension(causes)} split over {listed(axes)}"
-    return Reason.of([sentence(f"{text} {_because(causes)}" if causes else text)], subject, site, None, causes)
+    return Why([sentence(f"{text} {_because(causes)}" if causes else text)], subject, site, None, list(causes))
 
 
 def _causes(plan: Plan, site: Site, factors: Dims, axes: Collection[str]) -> Causes:

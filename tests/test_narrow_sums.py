@@ -40,9 +40,20 @@ def total(name, dtype, terms, devices, microbatches, **options):
     return float(model(x=terms, one=1.0, row=np.ones(len(terms)))["y"])
 
 
+@pytest.mark.parametrize("order", [range(8), [0, 4, 1, 5, 2, 6, 3, 7]], ids=["devices", "microbatches"])
 @pytest.mark.parametrize("name", PROGRAMS)
-def test_f16_terms_that_cancel_do_not_overflow(name):
-    assert total(name, "f16", np.array([40000.0] * 4 + [-40000.0] * 3 + [-39000]), 2, 2) == pytest.approx(1000, abs=32)
+def test_f16_terms_that_cancel_do_not_overflow(name, order):
+    terms = np.array([40000.0] * 4 + [-40000.0] * 3 + [-39000])[order]
+    assert total(name, "f16", terms, 2, 2) == pytest.approx(1000, abs=32)
+
+
+@pytest.mark.parametrize("options", ["shared=true", "pipeline=d, microbatches=2"])
+@pytest.mark.parametrize("devices", [1, 2])
+def test_the_gradient_of_an_f32_weight_that_a_loop_reads_in_f16_need_not_fit_in_f16(options, devices):
+    body = f"repeat i in 2 ({options}) {{\nparam w: f32[1, 1] = ones\nh = h @ cast(w, f16)\n}}"
+    text = f"mesh d = {devices}\ninput h: f16[4, 1]\n{body}\noutput loss = sum(cast(h, f32))"
+    model = spmdpart.compile(text, grad="loss")
+    assert np.sum(model(**model.init(0), h=np.full((4, 1), 40000.0))["grad:i.w"]) == 2 * 4 * 40000
 
 
 @pytest.mark.parametrize("name", PROGRAMS)

@@ -7,7 +7,7 @@ from spmdpart.grammar.layouts import annotate, as_pin
 from spmdpart.grammar.scope import Function
 from spmdpart.grammar.values import OPEN, Tensor, expected, strong
 from spmdpart.ir.graph import Value
-from spmdpart.ir.ops.control import Distinct, Grad, StopGradient
+from spmdpart.ir.ops.control import Distinct, Grad, Shard, StopGradient
 
 
 @weak_builtin
@@ -40,6 +40,8 @@ def grad(b: Draft, loss: Value, w: object) -> object:
         return [grad(b, loss, entry) for entry in w]
     if not isinstance(w, Tensor) or not (target := strong(w)).dtype.is_float:
         raise expected("what grad differentiates by", "a float tensor", w, "pass an input or a param")
+    while isinstance(b.op_of(target), Shard):  # a layout from the caller: the program's own lie under a Distinct
+        target = b.producers[target].inputs[0]
     is_new = isinstance(b.op_of(target), Distinct) and not target.name
     if is_new and not any(target in node.uses for node in b.producers.values()):
         help = "give it a name, and compute the loss from that name"

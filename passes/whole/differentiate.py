@@ -14,7 +14,7 @@ from spmdpart.ir.order import leading_to
 from spmdpart.ir.rewrite import Rewriter
 from spmdpart.ir.rows import packed_among
 from spmdpart.ir.scopes import Loop
-from spmdpart.ir.types import F16, F32, I32
+from spmdpart.ir.types import F16, F32, I32, DType
 from spmdpart.passes.prune import prune
 from spmdpart.passes.whole.empty_slots import guard_empty_slots
 from spmdpart.passes.whole.weigh_early import weigh_early
@@ -123,7 +123,7 @@ class _Differentiator(_Stacking):
             if term and value in active:
                 if total := sums.get(value):
                     dtype = value.dtype.summed_in(max(self.readers[value], 2))
-                    term = self.plus(self.b.cast(total, dtype), term)
+                    term = self.plus(self.as_term(total, dtype), term)
                 sums[value] = term
                 sums[value].name = sums[value].name or (value.name and f"d{value.name}")
 
@@ -135,8 +135,12 @@ class _Differentiator(_Stacking):
         """A term that is zero but for one entry is added in place."""
         node = self.b.producers.get(term)
         if node and isinstance(node.op, AddAt) and self.b.constant_of(node.inputs[0]) == 0:
-            return self.b.one(node.op, total, self.b.cast(node.inputs[1], total.dtype), node.inputs[2])
-        return self.b.apply("add", total, self.b.cast(term, total.dtype))
+            return self.b.one(node.op, total, self.as_term(node.inputs[1], total.dtype), node.inputs[2])
+        return self.b.apply("add", total, self.as_term(term, total.dtype))
+
+    def as_term(self, x: Value, dtype: DType) -> Value:
+        """A part of a sum need not fit in f16."""
+        return self.b.unrounded(x) if (x.dtype, dtype) == (F16, F32) else self.b.cast(x, dtype)
 
     def pull_back(
         self, node: Node, given: Cotangents, active: set[Value], primal: Primal

@@ -22,6 +22,8 @@ HIDDEN = {
     "causal=true, q_offset=100 - T": np.s_[100:],
     "causal=true, q_offset=S - T, window=40": np.s_[:500],
     "mask=arange(S) % 3 > 0": np.s_[::3],
+    "causal=true, kv_lengths=100, mask=arange(S) > 2": np.s_[100:],
+    "causal=true, q_offset=100 - T, mask=arange(S) > 200": np.s_[100:],
     "segments=[zeros([T], i32), arange(S) % 2]": np.s_[1::2],
 }
 
@@ -67,6 +69,14 @@ BODIES = {
     "a power": ("return (h * h) ** sigmoid(scale)", lambda h, scale: (h * h) ** jax.nn.sigmoid(scale)),
     "other shapes": (
         "u = reshape(swapaxes(h, 0, 2), [-1, 4])\nreturn swapaxes(reshape(u / length(u), [C, 2, 3, 4]), 0, 2) * scale",
+        lambda h, scale: h / length(h) * scale,
+    ),
+    "expert by expert": (
+        "return stack([h[0] / length(h[0]), h[1] / length(h[1]), (h / length(h))[2]]) * scale",
+        lambda h, scale: h / length(h) * scale,
+    ),
+    "slots in pieces": (
+        "u = h / length(h)\nreturn concatenate([u[:, :, :2], u[:, :, 2:]], 2) * scale",
         lambda h, scale: h / length(h) * scale,
     ),
     "a loop": (

@@ -44,7 +44,9 @@ def attention(
     masks = [] if segments is None else [_same_segment(b, scores, segments)]
     if mask:
         visible = reduce(lambda x, y: b.apply("and", x, y), masks, _heads_after_queries(b, scores, mask))
-        q, first, stop, visible = _open_blind_queries(b, q, first, stop, visible, scores[3])
+        is_cache = q_offset is not None or kv_lengths is not None
+        filled = b.reduce("max", stop, [1], keepdims=True) if is_cache else scores[3]
+        q, first, stop, visible = _open_blind_queries(b, q, first, stop, visible, scores[3], filled)
         masks = [visible]
     op = Attention(max(q.shape[3], 1) ** -0.5 if scale is None else float(scale), has_mask=bool(masks))
     return b.reshape(b.add(op, q, k, v, first, stop, *masks)[0], result_shape)
@@ -112,9 +114,9 @@ def _heads_after_queries(b: Draft, scores: Shape, mask: Value) -> Value:
 
 
 def _open_blind_queries(
-    b: Draft, q: Value, first: Value, stop: Value, visible: Value, keys: int
+    b: Draft, q: Value, first: Value, stop: Value, visible: Value, keys: int, filled: Value | int
 ) -> tuple[Value, Value, Value, Value]:
-    """In JAX, a query that sees no key averages all the values. So does a query of zeros that sees every key."""
+    """In JAX, a query that sees no key averages the values. So does a query of zeros that sees the `filled` keys."""
     is_limited = (b.constant_of(first), b.constant_of(stop)) != (0, keys)
     if is_limited:
         key = b.positions((1, 1, 1, keys), 3)
@@ -123,7 +125,7 @@ def _open_blind_queries(
     is_blind = b.apply("not", any_(b, visible, (3,), keepdims=True))
     if is_limited:
         has_blind_head = any_(b, is_blind, (2, 3))
-        first, stop = b.where(has_blind_head, 0, first), b.where(has_blind_head, keys, stop)
+        first, stop = b.where(has_blind_head, 0, first), b.where(has_blind_head, filled, stop)
     return b.where(is_blind, 0, q), first, stop, b.apply("or", visible, is_blind)
 
 

@@ -14,6 +14,7 @@ from spmdpart.ir.graph import Graph, Node, Value, walk
 from spmdpart.ir.op import Dims
 from spmdpart.ir.ops.control import Scan
 from spmdpart.ir.ops.elementwise import FUNCTIONS, Elementwise
+from spmdpart.ir.ops.rearrange import Rearrange
 from spmdpart.ir.ops.routing import Combine
 from spmdpart.ir.ops.shape import Reshape
 from spmdpart.ir.order import leading_to
@@ -93,6 +94,8 @@ def _of_operands(b: Builder, node: Node, found: Found) -> list[Occupancy | None]
     read = [value for value in node.outputs if value in found]
     if len(read) != 1 or not (occupancy := found[read[0]]):
         return list(everything)
+    if isinstance(op, Rearrange) and (occupancy.mask.shape[op.axis] > 1 or (op.axis, op.size) == (0, 1)):
+        return [occupancy._replace(mask=mask) for mask in op.gradient(b, node, [occupancy.mask]) if mask]
     rule = op.rules(node.types)[0]
     dims = rule.outputs[node.outputs.index(read[0])]
     factors = {factor for factor, size in zip(dims, occupancy.mask.shape) if size > 1}

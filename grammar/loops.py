@@ -19,7 +19,7 @@ from spmdpart.grammar.scope import File
 from spmdpart.grammar.values import OPEN, Axis, Operand, Unavailable, describe, expected, is_integer
 from spmdpart.ir.graph import Value
 from spmdpart.ir.ops.control import Pipeline
-from spmdpart.ir.types import Shape, TensorType
+from spmdpart.ir.types import BF16, F16, Shape, TensorType
 
 
 class Header(NamedTuple):
@@ -125,6 +125,8 @@ class Loops(Declarations):
             found = {name: _carry(name, carries.get(name), before[name], results[name]) for name in outer}
             if all(isinstance(before[name], Value) or found[name] == carries.get(name) for name in outer):
                 break
+            if any(carry.type.dtype in (BF16, F16) and carry != carries.get(n) for n, carry in _carried(found).items()):
+                last.inner.clear()  # they took that number for an f32, and their own carries cannot narrow
             carries = found
         last.carries.clear()
         last.carries.update({name: (_start(before[name]), carry) for name, carry in _carried(found).items()})

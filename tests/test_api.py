@@ -52,6 +52,27 @@ def test_a_layer_runs_inside_the_callers_jit_and_scan_on_the_callers_mesh(kind):
     assert_close(dict(enumerate(jax.tree.leaves(got))), dict(enumerate(jax.tree.leaves(wanted))))
 
 
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_uneven_and_interleaved_results_lose_their_padding_on_the_callers_mesh(kind):
+    text = """
+        mesh d = 2, stage = 2
+        input x: f32[4, 3] on [_, d]
+        h = x
+        repeat i in 4 (pipeline=stage, virtual=2) {
+            param w: f32[] = ones
+            h = h * w * (i + 1)
+        }
+        output y on [_, d] = h
+        output loss = sum(h)
+    """
+    mesh, x = jax.make_mesh((2, 2), ("d", "stage"), (kind,) * 2), np.ones((4, 3), np.float32)
+    model, w = spmdpart.compile(text, mesh=mesh, grad="loss"), {"i.w": np.float32([1, 2, 3, 4])}
+    wanted = {"y": 576 * x, "grad:i.w": 12 * 576 / w["i.w"]}
+    assert_close({name: model(x=x, **w)[name].unpadded() for name in wanted}, wanted)
+    with jax.set_mesh(mesh):
+        assert_close(jax.jit(lambda x: model(x=x, **w))(x), wanted)
+
+
 def test_uneven_values_cross_the_api_with_their_own_shape():
     model = spmdpart.compile(LAYER, consts={"T": 7, "E": 5})
     values = sample(model)

@@ -148,6 +148,20 @@ def test_default_initialisers_follow_the_unstacked_fan_in():
     assert [port.initializer for port in graph.inputs] == starts
 
 
+def test_an_inner_loops_carry_narrows_with_the_outer_number_that_it_reads():
+    model = spmdpart.compile("""
+        input x: bf16[]
+        t, last = 0.0, 0
+        repeat i in 2 {
+            u = 0
+            repeat j in 600 { u = u + sum(t) }
+            t, last = x, cast(u, f32)
+        }
+        output last
+    """)
+    assert model(x=1.0)["last"] == 256  # where adding ones stalls in bf16
+
+
 def test_repeat_stacks_params_and_state_through_nested_loops():
     program = """
         mesh d = 2

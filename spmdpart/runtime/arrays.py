@@ -39,8 +39,14 @@ class Padded:
 
     def unpadded(self) -> jax.Array:
         """The tensor as a `jax.Array`, which may gather it."""
-        array: jax.Array = self._logical(self.array)
-        return array
+        array, layout = self.array, jax.typeof(self.array).sharding
+        if any(layout.spec):  # explicit axes, which cannot split what is left of a dimension
+            sizes = zip(layout.spec, array.shape, self.shape)
+            spec = [axes if n == m and (dim or not self.rows) else None for dim, (axes, n, m) in enumerate(sizes)]
+            layout = layout if isinstance(array, jax.core.Tracer) else array.sharding
+            array = jax.sharding.reshard(array, layout.update(spec=jax.P(*spec)))
+        logical: jax.Array = self._logical(array)
+        return logical
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
         return np.asarray(self._logical(np.asarray(self.array, dtype)))

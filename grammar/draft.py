@@ -8,7 +8,7 @@ from typing import NamedTuple
 from spmdpart.base.errors import Error
 from spmdpart.grammar.limits import MAX_DIMENSION, MAX_OPERATIONS, MAX_RANK, MAX_TENSOR_SIZE
 from spmdpart.ir.builder import Builder
-from spmdpart.ir.graph import Port, Value
+from spmdpart.ir.graph import Lookup, Port, Value
 from spmdpart.ir.layout import Axes
 from spmdpart.ir.op import Op
 from spmdpart.ir.ops.control import Distinct, Pipeline
@@ -51,6 +51,7 @@ class Draft(Builder):
         self.declared_in: dict[str, tuple[Step, ...]] = {}
         self.states: dict[str, Value] = {}  # each one's latest value
         self.names: dict[str, Value] = {}
+        self.lookups: list[Lookup] = []
         self.loops: list[Repeat] = []
         self.config: Config | None = None
         self.is_trial = False

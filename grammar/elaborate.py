@@ -19,7 +19,7 @@ from spmdpart.grammar.scope import File
 from spmdpart.grammar.statements import Interpreter
 from spmdpart.ir.graph import Graph
 from spmdpart.ir.layout import Mesh
-from spmdpart.ir.ops.control import Distinct, Grad, Shard
+from spmdpart.ir.ops.control import Distinct, Grad
 from spmdpart.ir.types import DType
 
 
@@ -56,17 +56,14 @@ def elaborate(
         end = program.parts[-1].span if program.parts else Span(program.span.source, 1, 1, 1, 1)
         raise Error("the program has no output", end, help="add a line such as: output y = ...")
     assert interpreter.mesh is not None
-    return Graph(interpreter.mesh, tuple(b.inputs.values()), b.nodes, (*b.outputs.values(), *states), b.names)
+    outputs = (*b.outputs.values(), *states)
+    return Graph(interpreter.mesh, tuple(b.inputs.values()), b.nodes, outputs, b.names, tuple(b.lookups))
 
 
 def _gradient_targets(b: Draft) -> Iterator[int | str]:
     for node in b.producers.values():
-        if isinstance(node.op, Grad):
-            target = node.inputs[1]
-            while isinstance(op := b.op_of(target), Shard):  # a layout from the caller stands on top
-                target = b.producers[target].inputs[0]
-            if isinstance(op, Distinct):
-                yield op.key
+        if isinstance(node.op, Grad) and isinstance(op := b.op_of(node.inputs[1]), Distinct):
+            yield op.key
 
 
 def constant_expression(text: str) -> object:

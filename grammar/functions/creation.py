@@ -7,7 +7,7 @@ from spmdpart.grammar.draft import Draft, check_shape
 from spmdpart.grammar.functions.registry import Integers, builtin, dimension, weak_builtin
 from spmdpart.grammar.promotion import as_tensor, check_fits_i32, convert, kind_of
 from spmdpart.grammar.values import Operand, Tensor, expected, leaves
-from spmdpart.ir.graph import Value
+from spmdpart.ir.graph import Lookup, Value
 from spmdpart.ir.types import F32, I32, DType
 
 
@@ -61,7 +61,10 @@ def one_hot(b: Draft, x: Value, num_classes: int, dtype: DType = F32, axis: int 
     axis = dimension(axis, x, extra=1)
     x = b.reshape(x if x.dtype.is_float else b.cast(x, I32), (*x.shape[:axis], 1, *x.shape[axis:]))
     classes = b.positions((num_classes,) * x.rank, axis)
-    return b.cast(b.apply("eq", x, b.cast(classes, x.dtype)), dtype)
+    result = b.cast(b.apply("eq", x, b.cast(classes, x.dtype)), dtype)
+    if x.dtype is I32:  # a negative id is the usual way to ask for a row of zeros
+        b.lookups.append(Lookup(result, x, x, int(I32.limits[0]), num_classes))
+    return result
 
 
 def _random(b: Draft, seed: object, shape: Integers, normal: bool) -> Value:

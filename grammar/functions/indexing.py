@@ -14,7 +14,7 @@ from spmdpart.grammar.functions.registry import builtin, dimension, weak_builtin
 from spmdpart.grammar.functions.shapes import along_one_axis
 from spmdpart.grammar.promotion import as_tensor, convert, shape_of
 from spmdpart.grammar.values import Operand, Tensor, describe, expected, is_integer, strong
-from spmdpart.ir.graph import Value
+from spmdpart.ir.graph import Lookup, Value
 from spmdpart.ir.ops.constants import Constant, Iota
 from spmdpart.ir.ops.control import Shard
 from spmdpart.ir.ops.indexing import Gather, Scatter, ScatterAdd, along
@@ -85,6 +85,24 @@ def _address(b: Draft, table: Shape, indices: Mapping[int, Value], position: int
     return Address(tuple(map(dims.get, range(len(table)))), aligned, shape)
 
 
+def _looked_up(b: Draft, result: Value, table: Shape, ids: Mapping[int, Value], address: Address) -> Value:
+    """Record that the program has not provided for `ids` outside the dimensions of the table that they address."""
+    addressed = [dim for dim, entry in enumerate(address.dims) if entry is None]
+    for dim, index in zip(addressed, address.indices):
+        b.lookups.append(Lookup(result, ids[dim], index, -table[dim], table[dim]))
+    return result
+
+
+@weak_builtin
+def depends_on_ids(b: Draft, x: Value, ids: object, size: int, allow_negative: bool = False) -> Value:
+    """`x` itself. It states that an entry of `x` is meaningless if its id is outside a table of `size` rows."""
+    index = as_index(b, ids, "the ids")
+    if broadcast_shapes(x.shape, index.shape) != x.shape:
+        raise expected("the ids", f"a tensor that broadcasts to {describe(x)}", ids)
+    b.lookups.append(Lookup(x, index, index, int(I32.limits[0]) if allow_negative else 0, size))
+    return x
+
+
 def _gather(b: Draft, x: Value, dims: tuple[int | None, ...], *indices: Value) -> Value:
     op = Gather(dims)
     if x.type.size:
@@ -110,6 +128,7 @@ def subscript(b: Draft, x: Value, key: list[object]) -> Value:
     # Slices and integers go first. That leaves a table of `shape`, some of whose dimensions have an index.
     ranges: list[range] = []
     shape: list[int] = []
+    ids: dict[int, Value] = {}
     indices: dict[int, Value] = {}
     for item in key:
         if item is None:
@@ -125,7 +144,8 @@ def subscript(b: Draft, x: Value, key: list[object]) -> Value:
                 raise Error(message, help=f"that dimension has {len(whole)} entries, counted from 0")
             ranges.append(range(whole[item], whole[item] + 1))
         else:
-            indices[len(shape)] = _clamped(b, _wrapped(b, as_index(b, item), len(whole)), len(whole))
+            index = ids[len(shape)] = as_index(b, item)
+            indices[len(shape)] = _clamped(b, _wrapped(b, index, len(whole)), len(whole))
             ranges.append(whole)
             shape.append(len(whole))
     for dim in sorted(range(x.rank), key=lambda dim: len(ranges[dim]) / max(x.shape[dim], 1)):
@@ -137,7 +157,7 @@ def subscript(b: Draft, x: Value, key: list[object]) -> Value:
     if not indices:
         return x
     address = _address(b, x.shape, indices, min(indices) if are_together else 0)
-    return _gather(b, x, address.dims, *address.indices)
+    return _looked_up(b, _gather(b, x, address.dims, *address.indices), x.shape, ids, address)
 
 
 def _can_go_first(key: list[object]) -> bool:
@@ -157,14 +177,16 @@ def _read(b: Draft, x: Value, dims: tuple[int | None, ...], index: Value, mode: 
         return _gather(b, x, dims, index)
     if mode in ("clip", "wrap"):
         return _gather(b, x, dims, _clamped(b, index, size) if mode == "clip" else b.apply("mod", index, size))
-    index = _wrapped(b, index, size)
-    entries = _gather(b, x, dims, index)
-    if fill is None:
-        fill = math.nan if x.dtype.is_float else x.dtype is BOOL or I32.limits[0]
+    wrapped = _wrapped(b, index, size)
+    entries = _gather(b, x, dims, wrapped)
     if fill == 0:
         return entries
-    is_inside = b.apply("and", b.apply("ge", index, 0), b.apply("lt", index, size))
-    return b.where(is_inside, entries, convert(b, fill, x.dtype))
+    is_inside = b.apply("and", b.apply("ge", wrapped, 0), b.apply("lt", wrapped, size))
+    default = math.nan if x.dtype.is_float else x.dtype is BOOL or I32.limits[0]
+    result = b.where(is_inside, entries, convert(b, default if fill is None else fill, x.dtype))
+    if fill is None:
+        b.lookups.append(Lookup(result, index, index, -size, size))
+    return result
 
 
 @weak_builtin
@@ -195,29 +217,29 @@ def take_along_axis(
     return _read(b, table, tuple(None if other == dim else other for other in kept), index, mode, fill_value)
 
 
-def _scattered(b: Draft, x: Value, indices: object, updates: Operand) -> tuple[Address, Value]:
-    """Where to write in `x`, and what. `indices` is one tensor, or a list with one for each leading dimension."""
+def _scattered(b: Draft, x: Value, indices: object, updates: Operand) -> tuple[dict[int, Value], Address, Value]:
+    """The ids, where they write, and what. `indices` is one tensor, or a list with one for each leading dimension."""
     listed = indices if isinstance(indices, list) else [indices]
     if not 1 <= len(listed) <= x.rank:
         help = "a list holds one index tensor for each leading dimension; write [[0, 2]] for the rows 0 and 2"
         raise Error(f"got {len(listed)} indices for {describe(x)}", help=help)
-    wrapped = {dim: _wrapped(b, as_index(b, index), x.shape[dim]) for dim, index in enumerate(listed)}
-    address = _address(b, x.shape, wrapped, 0)
-    return address, b.broadcast(convert(b, updates, x.dtype), address.shape)
+    ids = {dim: as_index(b, index) for dim, index in enumerate(listed)}
+    address = _address(b, x.shape, {dim: _wrapped(b, index, x.shape[dim]) for dim, index in ids.items()}, 0)
+    return ids, address, b.broadcast(convert(b, updates, x.dtype), address.shape)
 
 
 @weak_builtin
 def scatter(b: Draft, x: Value, indices: object, updates: Operand) -> Value:
-    address, entries = _scattered(b, x, indices, updates)
-    return b.one(Scatter(address.dims), x, entries, *address.indices)
+    ids, address, entries = _scattered(b, x, indices, updates)
+    return _looked_up(b, b.one(Scatter(address.dims), x, entries, *address.indices), x.shape, ids, address)
 
 
 @weak_builtin
 def scatter_add(b: Draft, x: Value, indices: object, updates: Operand) -> Value:
     if x.dtype is BOOL:
         return b.cast(scatter_add(b, b.cast(x, I32), indices, convert(b, updates, BOOL)), BOOL)
-    address, entries = _scattered(b, x, indices, updates)
-    added = b.one(ScatterAdd(address.dims, x.shape), entries, *address.indices)
+    ids, address, entries = _scattered(b, x, indices, updates)
+    added = _looked_up(b, b.one(ScatterAdd(address.dims, x.shape), entries, *address.indices), x.shape, ids, address)
     return added if b.constant_of(x) == 0 else b.apply("add", x, added)
 
 

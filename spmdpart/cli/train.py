@@ -160,7 +160,8 @@ def _batches(model: Model, args: Namespace) -> Batches:
     tokenizer: Tokenizer = TokenizerFile(args.tokenizer) if args.tokenizer else Bytes()
     if isinstance(model, PretrainedModel) and not (args.tokenizer or hold_arrays(args.data)):
         tokenizer = TokenizerFile(model.checkpoint.require("tokenizer.json"), model.checkpoint.stop_tokens())
-    return Batches(read_examples(model.program.graph, args.data, tokenizer, args.columns), args.seed, args.held_out)
+    examples = read_examples(model.program.graph, args.data, tokenizer, args.columns, model.target)
+    return Batches(examples, args.seed, args.held_out)
 
 
 def _check_export(args: Namespace, folder: RunFolder) -> None:

@@ -70,8 +70,9 @@ def gather_values(model: Model, args: Namespace) -> tuple[dict[str, Any], list[s
     fresh = model.init(args.seed) if any(port.initializer for port in missing) else {}
     values |= {port.name: fresh[port.name] for port in missing if port.initializer}
     made_up = {port.name: sample(graph, port, args.seed) for port in missing if not port.initializer}
-    check_ids(graph, given | made_up, made_up=made_up)
-    return values | model.place(made_up), [port.name for port in missing]
+    values |= model.place(made_up)
+    check_ids(graph, given | made_up, made_up=made_up, weights=values, target=model.target)
+    return values, [port.name for port in missing]
 
 
 def read_weights(model: Model, path: str, given: Iterable[str] = ()) -> dict[str, Any]:

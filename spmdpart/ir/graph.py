@@ -134,15 +134,29 @@ class Port:
         return Placement(self.stored_type, self.layout)
 
 
+class Lookup(NamedTuple):
+    """The program means the `ids` with which it reads or writes `result` to be from `lowest` to below `size`.
+
+    `operand` is what became of the ids, in the shape that broadcasts against what is read or written.
+    """
+
+    result: Value
+    ids: Value
+    operand: Value
+    lowest: int
+    size: int
+
+
 @dataclass(frozen=True, eq=False)
 class Graph:
-    """`names` holds the tensors that the program named, by dotted name."""
+    """`names` holds the tensors that the program named, by dotted name. Only the front end gives `lookups`."""
 
     mesh: Mesh
     inputs: tuple[Port, ...]
     nodes: tuple[Node, ...]
     outputs: tuple[Port, ...]
     names: Mapping[str, Value] = field(default_factory=dict)
+    lookups: tuple[Lookup, ...] = ()
 
     @cached_property
     def producers(self) -> dict[Value, Node]:

@@ -14,6 +14,7 @@ from spmdpart.base.errors import Error, suggestion
 from spmdpart.base.units import plural
 from spmdpart.ir.graph import Graph, Port
 from spmdpart.ir.types import I32, TensorType
+from spmdpart.machine.target import Target
 from spmdpart.passes.whole.batch_statistics import batched_inputs
 from spmdpart.runtime.arrays import host_array
 from spmdpart.runtime.files import read_arrays
@@ -47,7 +48,13 @@ def hold_arrays(paths: Sequence[Path]) -> bool:
     return all(path.suffix.lower() in (".npz", ".safetensors") for path in paths)
 
 
-def read_examples(graph: Graph, paths: Sequence[Path], tokenizer: Tokenizer, columns: Sequence[int] | None) -> Examples:
+def read_examples(
+    graph: Graph,
+    paths: Sequence[Path],
+    tokenizer: Tokenizer,
+    columns: Sequence[int] | None,
+    target: Target | None = None,
+) -> Examples:
     """The program's inputs decide whether text is read as running text or as sentence pairs."""
     ports = {port.name: port for port in graph.inputs if port.kind == "input" and not is_seed(port)}
     if not any(port.type.rank and port.type.size for port in ports.values()):
@@ -66,7 +73,7 @@ def read_examples(graph: Graph, paths: Sequence[Path], tokenizer: Tokenizer, col
         examples = replace(examples, notes=[*chain(*notes), *examples.notes])
     if not examples.count:
         raise Error(f"there are no examples in {', '.join(map(str, paths))}", notes=examples.notes)
-    check_ids(graph, examples.fixed, examples.rows)
+    check_ids(graph, examples.fixed, examples.rows, target=target)
     return examples
 
 

@@ -109,6 +109,61 @@ def test_a_loss_and_its_gradient_are_those_of_one_large_batch(loss, size):
     assert tokens is None or found["tokens"] == tokens(large["ids"], large["valid"])
 
 
+def with_lines(text):
+    return text.replace("; ", "\n")
+
+
+def assert_is_one_large_batch(text, size, head=HEAD):
+    large, text = data(size), with_lines(text)
+    model = spmdpart.compile(head + text, consts={"B": size} if head is HEAD else {})
+    found, _ = step(model, cut(large), held_out=True)
+    whole = spmdpart.compile(HEAD + text, consts={"B": COUNT * size}, mesh={"data": 1}, grad="loss")
+    expected = whole(**whole.init(0), **large, seed=0)
+    assert_close(found, {**expected, "held out": expected["loss"]})
+
+
+SHARES = [
+    "output loss = sum(where(valid, e / len(e), 0))",
+    "output loss = sum(0.5 * (e / len(e))) + sum(sum(e * e / len(e), axis=1))",
+    "n = sum(one_hot(ids % 2, 2), (0, 1)); output loss = mean(e / n[ids % 2])",
+]
+SIZES = [
+    "output loss = sum(tanh(e / B) + e) + sum(e * full([B, 5], 1 / B)) + sum(e / (B * (ids % 4 + 1)))",
+    "output loss = mean(e) + sum(w * w) / B + sum(e * e) / (B * 5 - 1)",
+    "output average = mean(e); output loss = average * B + sum(e * e) * (1 / B)",
+    f"output loss = sum(e) / B + sum(e) / 4 + sum(e * e) / 20 + sum(tanh(e)) * ({COUNT} / B)",
+    "state seen: i32[] = zeros; seen = seen + B; output loss = mean(e * seen)",
+    "output padding = B * 5 - sum(valid); output length = sum(valid) // B; output loss = mean(e)",
+    "output loss = sum(e[arange(B), ids[:, 0] % 5] / B * 0.5)",
+    "t = 0; repeat s in 5 {; t = t + sum(tanh(e[:, s] / B)); }; output loss = t",
+    "output loss = sum(grad(mean(e), x) ** 2) + mean(grad(sum(e * e), x) ** 2)",
+]
+
+
+@pytest.mark.parametrize("size", [1, 4])
+@pytest.mark.parametrize("text", SHARES + SIZES)
+def test_the_batchs_size_is_that_of_the_step_wherever_it_stands(text, size):
+    assert_is_one_large_batch(text, size)
+
+
+@pytest.mark.parametrize("text", SHARES)
+def test_shares_of_a_batch_whose_size_is_written_as_a_number_are_those_of_the_step(text):
+    assert_is_one_large_batch(text, 6, HEAD.replace("[B,", "[6,"))
+
+
+@pytest.mark.parametrize("size", [1, 4])
+@pytest.mark.parametrize(
+    "body",
+    [
+        "t = t + sum(e[:, s] * valid[:, s]); n = n + sum(valid[:, s])",
+        "n = n + sum(valid[:, s]); t = t + sum(e[:, s] / (1 + n)) + sum(e[:, s] / (1 + sum(valid[:, s])))",
+        "c = 1 + sum(valid[:, s]); repeat r in 2 {; n = n + sum(ids[:, s] > r); t = t + sum(e[:, r] * c / (1 + n)); }",
+    ],
+)
+def test_a_count_that_a_loop_takes_is_that_of_the_step(body, size):
+    assert_is_one_large_batch(f"t, n = 0, 0; repeat s in 5 {{; {body}; }}; output loss = t / n + mean(e * n)", size)
+
+
 def test_a_constant_in_an_imported_file_is_not_taken_for_a_count(tmp_path):
     (tmp_path / "terms.spmd").write_text("def penalty(e) { return 0.25 * sum(e) + mean(e) }")
     (tmp_path / "main.spmd").write_text(f"{HEAD}import terms\noutput loss = terms.penalty(e)")
@@ -192,6 +247,10 @@ def test_a_count_of_noise_is_that_of_all_batches():
     assert_close(found, {"loss": chosen.mean(), "tokens": len(chosen)})
 
 
+def pairs_of_rows(e):
+    return (e @ e.T).mean() + jnp.tanh(e @ e.T / 9).sum() / 12
+
+
 @pytest.mark.parametrize(
     ("loss", "formula"),
     [
@@ -200,6 +259,19 @@ def test_a_count_of_noise_is_that_of_all_batches():
         ("sum(e * e / sum(e))", lambda e: (e * e / e.sum()).sum()),
         ("logsumexp(9 * e)", lambda e: jax.nn.logsumexp(9 * e) + np.log(COUNT)),
         ("e[0, 0] + mean(sort(e, axis=0)[:2])", lambda e: e[0, 0] + jnp.sort(e, 0)[:2].mean()),
+        ("mean(e @ transpose(e)) + sum(tanh(e @ transpose(e) / 9)) / (B * (B - 1))", pairs_of_rows),
+        ("mean(tanh(sum(e @ transpose(e), axis=1) * 0.1 / B))", lambda e: jnp.tanh(0.1 * (e @ e.T).mean(1)).mean()),
+        ("sum(0.5 * (logsumexp(e @ transpose(e), axis=1) / B))", lambda e: jax.nn.logsumexp(e @ e.T, 1).mean() / 2),
+        ("sum(e[:, 0] * (arange(B) / B)) / B", lambda e: (e[:, 0] * jnp.arange(4) / 4).mean()),
+        ("mean(e * e[(arange(B) + 1) % B])", lambda e: (e * jnp.roll(e, -1, 0)).mean()),
+        ("mean(e[cast(e[:, 0] > -1, i32) * (B - 1)])", lambda e: e[3].mean()),
+        ("mean(e * argsort(e, axis=0) / B)", lambda e: (e * jnp.argsort(e, 0) / 4).mean()),
+        (
+            "cumsum(e[:, 0])[-1] / B + mean(e[0] / sum(e[0]) * e)",
+            lambda e: e[:, 0].mean() + (e[0] / e[0].sum() * e).mean(),
+        ),
+        ("mean(sum(e @ transpose(e), axis=1) / B)", lambda e: (e @ e.T).mean()),
+        ("mean(tanh(e * B / sum(e, axis=0)))", lambda e: jnp.tanh(e / e.mean(0)).mean()),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -209,6 +281,29 @@ def test_what_mixes_rows_is_the_mean_over_the_batches(loss, formula):
         weights["w"]
     )
     assert_close(found, {"loss": value, "grad:w": gradient})
+
+
+def test_a_statistic_that_feeds_itself_in_a_loop_stays_with_each_batch():
+    text = "y = x[..., 0]; repeat s in 2 {; y = tanh(y - mean(y)); }; output loss = mean(e * y)"
+    model = spmdpart.compile(HEAD + with_lines(text))
+    found, weights = step(model, batches := cut(data(4)))
+    assert_close(found, {"loss": np.mean([model(**weights, **batch)["loss"] for batch in batches])})
+
+
+def test_a_program_that_unrolls_its_batch_has_its_means_too():
+    assert_is_one_large_batch("t = 0; for i in range(B) {; t = t + sum(e[i]); }; output loss = t / B + mean(e * e)", 4)
+
+
+def test_a_capacity_that_follows_the_batch_is_that_of_each_batch():
+    text = """
+        flat = reshape(h, [-1, 4])
+        routes = route_topk(softmax(flat), 2, capacity=B)
+        output loss = mean(nn.experts(flat, routes, 3) ** 2)
+    """
+    model = spmdpart.compile(HEAD + text, grad="loss")
+    found, weights = step(spmdpart.compile(HEAD + text), batches := cut(data(4)))
+    each = [model(**weights, **batch) for batch in batches]
+    assert_close(found, {name: np.mean([outputs[name] for outputs in each], 0) for name in each[0]})
 
 
 def test_a_loss_that_is_not_linear_in_its_sums_is_exact_and_its_gradient_is_the_batches_mean():

@@ -1,7 +1,7 @@
 """Gradient accumulation: a step that runs on one batch after another, and gives what one large batch would."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import filterfalse
 
@@ -17,6 +17,7 @@ from spmdpart.passes.prune import prune
 from spmdpart.passes.whole.batch_statistics import BatchStatistics, Combiner
 from spmdpart.passes.whole.interleave import mark_interleaved
 from spmdpart.passes.whole.pipeline import schedules
+from spmdpart.passes.whole.step_constants import with_step_constants
 
 
 def accumulate(graph: Graph, count: int, larger: Graph | None = None) -> Graph:
@@ -32,23 +33,24 @@ def accumulate(graph: Graph, count: int, larger: Graph | None = None) -> Graph:
     for the step's, which is exact if the loss is linear in them. The totals are carries, so the planner leaves their
     sums over devices pending until the loop ends.
 
-    A constant that divides a sum over the batch grows with `count` if it counts the batch's entries, as in `mean(x)`
-    or `sum(x) / B`. `larger`, the same program with a larger batch, shows which do. Other constants stay as they are.
+    The constants are those of `larger`, the same program with `count` times the batch. Where that gives none, one that
+    divides a sum over the batch grows with `count` if it counts the batch's entries, as in `mean(x)`.
 
     What would take a second forward pass, or has no meaning across batches, stays with each batch:
 
     - The gradient of a term that is not linear in costly sums is the mean of the batches' gradients. Such are a
       balance loss, a root mean square, a maximum, and a mean over rows that the weights choose.
-    - Rows read their own batch's costly statistics, as in batch norm. An op that mixes rows, such as a sort or a
-      capacity over the whole batch, sees one batch, and so does a `grad` in the program.
+    - Rows read their own batch's estimate of costly statistics, as in batch norm, and so does a `grad` in the program.
+      An op that mixes rows, such as a sort or a capacity over the whole batch, sees one batch.
     - State that is made of rows passes from batch to batch, with the counters that it follows. In outputs that are
       made of rows, floats are averaged and integers are added up.
     """
-    return _Accumulation(mark_interleaved(prune(graph), schedules(graph)), count, larger).build()
+    graph, grown = with_step_constants(graph, larger, count) if larger else (graph, set())
+    return _Accumulation(mark_interleaved(prune(graph), schedules(graph)), count, larger, grown).build()
 
 
 class _Accumulation:
-    def __init__(self, graph: Graph, count: int, larger: Graph | None) -> None:
+    def __init__(self, graph: Graph, count: int, larger: Graph | None, grown: Collection[Value]) -> None:
         self.b, self.graph, self.count = Builder(), graph, count
         self.gradients = [port for port in graph.outputs if port.follows]
         self.results = [port for port in graph.outputs if not port.follows]
@@ -56,7 +58,8 @@ class _Accumulation:
         self.forward = tuple(leading_to([*losses, *(port.value for port in self.results)], graph.nodes))
         self.backward = [*filterfalse(set(self.forward).__contains__, graph.nodes)]
         forward = replace(graph, nodes=self.forward, outputs=tuple(self.results))
-        self.statistics = BatchStatistics(forward, {port.follows for port in self.gradients if port.follows}, larger)
+        trained = {port.follows for port in self.gradients if port.follows}
+        self.statistics = BatchStatistics(forward, trained, larger, grown)
         self.inputs = tuple(_stacked(port, count) if port.kind == "input" else port for port in graph.inputs)
         self.stacks = {old.value: new.value for old, new in zip(graph.inputs, self.inputs) if old.kind == "input"}
         self.totals: dict[Value, Value] = {}
@@ -71,7 +74,7 @@ class _Accumulation:
         ports = tuple(replace(port, value=value, type=value.type) for port, value in zip(self.graph.outputs, values))
         return prune(Graph(self.graph.mesh, self.inputs, self.b.nodes, ports))
 
-    def whole_step(self) -> Rewriter:
+    def whole_step(self) -> "_Copy":
         """The statistics that follow from the totals so far. Inputs without rows are those of the first batch."""
         b = self.b
         first = {value: b.reshape(b.slice(stack, 0, range(1)), value.shape) for value, stack in self.stacks.items()}
@@ -84,9 +87,9 @@ class _Accumulation:
         given = {value: loop.slice(stack) for value, stack in self.stacks.items()}
         states = [port for port in self.graph.inputs if is_last and port.name in statistics.sequential]
         given |= {port.value: loop.carry(port.value) for port in states}
-        batch = _Batch(self, given, whole)
+        batch = _Batch(self, given, whole, is_last)
         ends = {port.name: batch(port.value) for port in self.results}
-        terms = [_Term(self, batch.reductions[x], statistics.combiners[x], self.origin(x)) for x in reductions]
+        terms = [_Term(self, batch.kept[x], statistics.combiners[x], self.origin(x)) for x in reductions]
         named = self.output_terms(batch, given, dict(zip(reductions, terms))) if is_last else {}
         carried = [*(ends[port.name] for port in states), *(term.added(loop) for term in [*terms, *named.values()])]
         results = iter(loop.close(carried)[0])
@@ -155,51 +158,77 @@ class _Term:
             return self.b.apply("div", total, self.count) if self.combiner == "mean" else total
 
 
-class _Batch(Rewriter):
-    """The program on one batch, whose rows read the whole step's cheap statistics. Loops stack their `reductions`."""
+class _Copy(Rewriter):
+    """A copy of the forward pass. `kept` has copies for use outside it, which each loop around them stacks."""
 
-    def __init__(self, step: _Accumulation, given: Mapping[Value, Value], whole: Callable[[Value], Value]) -> None:
+    def __init__(self, step: _Accumulation, given: Mapping[Value, Value], keeps_pipelines: bool) -> None:
         super().__init__(step.b, lambda value: given.get(value, value))
-        self.statistics, self.whole = step.statistics, whole
-        self.reductions: dict[Value, Value] = {}
+        self.statistics, self.count, self.keeps_pipelines = step.statistics, step.count, keeps_pipelines
+        self.kept: dict[Value, Value] = {}
         self.visit(step.forward)
+
+    def copy_loop(self, node: Node, scan: Scan) -> list[Value]:
+        outside = set(self.kept)
+        loop = self.copy_body(node, scan)
+        inside = {old: new for old, new in self.kept.items() if old not in outside}
+        scan = scan if self.keeps_pipelines else replace(scan, pipeline=None)
+        results = self.close_loop(loop, scan, list(inside.values()))
+        self.kept.update(zip(inside, results[len(node.outputs) :]))
+        return results
+
+    def this_trip(self, stack: Value, like: Value) -> Value:
+        for loop in self.loops[: stack.rank - like.rank]:
+            stack = loop.slice(stack)
+        return stack
+
+
+class _Batch(_Copy):
+    """The program on one batch, whose rows read the whole step's cheap statistics. It keeps its reductions."""
+
+    def __init__(self, step: _Accumulation, given: Mapping[Value, Value], whole: _Copy, is_last: bool) -> None:
+        self.whole = whole
+        super().__init__(step, given, keeps_pipelines=is_last)
 
     def rewrite(self, node: Node) -> Sequence[Value]:
         if isinstance(node.op, Scan):
-            outside = set(self.reductions)
-            loop = self.copy_body(node, node.op)
-            inside = {old: new for old, new in self.reductions.items() if old not in outside}
-            results = self.close_loop(loop, node.op, list(inside.values()))
-            self.reductions.update(zip(inside, results[len(node.outputs) :]))
-            return results
+            return self.copy_loop(node, node.op)
+        result, statistics = node.outputs[0], self.statistics
         outputs = self.b.add(node.op, *self.operands(node))
-        if node.outputs[0] in self.statistics.combiners:
-            self.reductions[node.outputs[0]] = outputs[0]
+        if result in statistics.combiners:
+            self.kept[result] = outputs[0]
+            if result in statistics.grown:
+                return [self.b.mul(outputs[0], self.count)]  # an estimate, to fit the large batch's constants
+        elif isinstance(node.op, Grad) and any(x in statistics.grown for x in statistics.of[node.inputs[0]].reductions):
+            return [self.b.apply("div", outputs[0], self.count)]  # the estimate counts each row that many times
         return outputs
 
     def operands(self, node: Node) -> Iterable[Value]:
         reads_rows = any(self.statistics.of[x].has_rows for x in node.inputs) and not isinstance(node.op, Grad)
         for value in node.inputs:
-            found = self.statistics.of[value]
-            yield self.whole(value) if reads_rows and found.reductions and not found.is_costly else self(value)
+            is_whole = reads_rows and value in self.whole.kept
+            yield self.this_trip(self.whole.kept[value], value) if is_whole else self(value)
 
 
-class _FromTotals(Rewriter):
+class _FromTotals(_Copy):
     """The program with its reductions given, and without its rows. Pruning leaves what follows from those."""
 
     def __init__(self, step: _Accumulation, given: Mapping[Value, Value], totals: Mapping[Value, Value]) -> None:
-        super().__init__(step.b, lambda value: given.get(value, value))
-        self.statistics, self.count, self.totals = step.statistics, step.count, totals
-        self.visit(step.forward)
+        self.totals = totals
+        super().__init__(step, given, keeps_pipelines=False)
+
+    def bind(self, old: Iterable[Value], new: Iterable[Value]) -> None:
+        """It keeps the cheap statistics."""
+        super().bind(old := list(old), new)
+        for value in old:
+            if (found := self.statistics.of.get(value)) and found.reductions and not found.is_costly:
+                self.kept[value] = self(value)
 
     def rewrite(self, node: Node) -> Sequence[Value]:
         result, statistics = node.outputs[0], self.statistics
         if isinstance(node.op, Scan):
-            return self.copy_loop(node, replace(node.op, pipeline=None))
+            return self.copy_loop(node, node.op)
         if total := self.totals.get(result):
-            for loop in self.loops:
-                total = loop.slice(total)
-            return [total]
+            return [self.this_trip(total, result)]
         if result in statistics.combiners or (result in statistics.of and statistics.of[result].has_rows):
             return node.outputs
         results = super().rewrite(node)

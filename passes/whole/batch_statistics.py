@@ -30,6 +30,8 @@ Combiner = Literal["sum", "mean", "max", "min"]
 # The degree of each function's result, for an operand of degree 1. That of any other, such as `log`, is 0.
 _POWERS = {"sqrt": 0.5, "rsqrt": -0.5} | dict.fromkeys(["add", "sub", "neg", "abs", "where", "maximum", "minimum"], 1)
 
+_LINEAR = {"add", "sub", "neg", "mul", "where", "cast", "reshape", "transpose", "sum"}
+
 
 class Dependence(NamedTuple):
     """A value with `reductions` is a statistic. `borrowed` are the reductions that rows on its way have read."""
@@ -39,7 +41,7 @@ class Dependence(NamedTuple):
     reductions: frozenset[Value] = frozenset()
     borrowed: frozenset[Value] = frozenset()
     reads_weights: bool = False
-    is_costly: bool = False  # it has a gradient, or takes a loop or a matmul with a weight
+    is_costly: bool = False  # it has a gradient, takes a matmul with a weight, or feeds itself in a loop
     degree: float = 0  # it grows as this power of the batch's size: 1 for a sum, and 0 for a mean
 
     def __or__(self, other: "Dependence") -> "Dependence":
@@ -67,10 +69,14 @@ class BatchStatistics:
     """`combiners` says how the reductions of several batches give that of one large batch.
 
     `means` are the statistics that divide by a constant count of the batch's entries, which a large batch has more of.
+    The `grown` sums need none, since the constants that they meet are already those of the large batch.
     `sequential` names the state that is made of rows, and the counters that it follows.
     """
 
-    def __init__(self, graph: Graph, trained: Collection[str] = (), larger: Graph | None = None) -> None:
+    def __init__(
+        self, graph: Graph, trained: Collection[str] = (), larger: Graph | None = None, grown: Collection[Value] = ()
+    ) -> None:
+        self.grown = grown
         self.of: dict[Value, Dependence] = {}
         self.combiners: dict[Value, Combiner] = {}
         self.means: set[Value] = set()
@@ -132,7 +138,7 @@ class BatchStatistics:
     def _visit_loop(self, node: Node, scan: Scan) -> None:
         body, count = scan.body, scan.carries
         for number, (outer, inner) in enumerate(zip(node.inputs, body.inputs)):
-            found = self.of[outer]._replace(is_costly=True)
+            found = self.of[outer]
             if number >= count:
                 found = found._replace(dim=found.dim - 1 if found.dim else None)
             self.of[inner] = found | self.of.get(inner, found)
@@ -143,7 +149,7 @@ class BatchStatistics:
         self.of |= {result: self.of[start] for start, result in zip(starts, node.outputs)}
         for entry, stack in zip(body.outputs[count:], node.outputs[count:]):
             found = self.of[entry]
-            self.of[stack] = found._replace(dim=None if found.dim is None else found.dim + 1, is_costly=True)
+            self.of[stack] = found._replace(dim=None if found.dim is None else found.dim + 1)
 
     def _as_operand(self, node: Node, value: Value) -> Dependence:
         """Noise or ones in the shape of the batch depend on no row, but a sum over them is one over the batch."""
@@ -164,13 +170,14 @@ class BatchStatistics:
 
         def reduction(combiner: Combiner, degree: float = 0, is_costly: bool = joined.is_costly) -> Dependence:
             self.combiners[value] = combiner
+            is_costly = is_costly or value in joined.borrowed  # it would need a pass for each trip of its loop
             return Dependence(False, None, frozenset([value]), joined.borrowed, joined.reads_weights, is_costly, degree)
 
         if isinstance(op, Grad) and operands[0].reductions:  # it differentiates its own batch's statistic
             joined = joined._replace(is_costly=True, degree=0)
             return joined if operands[1].has_rows else reduction("mean", is_costly=True)
         if not joined.has_rows:
-            if joined.degree > 0 and self._divides_by_count(node):
+            if self._is_mean_of_sum(node) or (joined.degree > 0 and self._divides_by_count(node)):
                 self.means.add(value)
                 return joined._replace(degree=joined.degree - 1)
             return joined
@@ -181,6 +188,8 @@ class BatchStatistics:
         if isinstance(op, Reduce | Einsum | ScatterAdd) and possible and possible.isdisjoint(rule.outputs[number]):
             if isinstance(op, Reduce) and op.kind != "sum":
                 return reduction(op.kind, joined.degree)
+            if value in self.grown:
+                return reduction("sum")
             return reduction("mean") if self._sums_shares(node, joined) else reduction("sum", joined.degree + 1)
         if not value.rank and value.dtype.is_float:
             return reduction("mean", is_costly=True)
@@ -216,8 +225,16 @@ class BatchStatistics:
         """Whether the rows were divided by a count of their own batch before their sum, as in `sum(losses / B)`."""
         if joined.degree < 0:
             return any(self.of[other].is_costly for other in joined.borrowed)
-        producer = self._producers.get(node.inputs[0])
-        return isinstance(node.op, Reduce) and producer is not None and self._divides_by_count(producer)
+        queue = [node.inputs[0]] if isinstance(node.op, Reduce) else []
+        for value in queue:
+            producer = self._producers.get(value)
+            if producer is None or not self.of[value].has_rows or not value.dtype.is_float:
+                continue
+            if (value is queue[0] or producer.op.name == "div") and self._divides_by_count(producer):
+                return True
+            if producer.op.name in _LINEAR:
+                queue += [x for x in producer.inputs if x not in queue]
+        return False
 
     def _divides_by_count(self, node: Node) -> bool:
         if node.op.name == "mul" and node.outputs[0].dtype.is_float:
@@ -229,11 +246,14 @@ class BatchStatistics:
             return is_inverse or any(self._divides_by_count(self._producers[x]) for x in ratios if x in self._producers)
         if node.op.name != "div":
             return False
-        total, divisor = node.inputs
-        summing = self._producers.get(total)
-        if summing and summing.op.name == "sum" and self._number(divisor) == _summed_entries(summing):
-            return total in self.combiners  # this is `mean`, over the batch or over something else
-        return self._has_count(node, divisor)
+        return node.inputs[0] in self.combiners if self._is_mean(node) else self._has_count(node, node.inputs[1])
+
+    def _is_mean(self, node: Node) -> bool:
+        summing = self._producers.get(node.inputs[0]) if node.op.name == "div" else None
+        return bool(summing and summing.op.name == "sum" and self._number(node.inputs[1]) == _summed_entries(summing))
+
+    def _is_mean_of_sum(self, node: Node) -> bool:
+        return self._is_mean(node) and self.combiners.get(node.inputs[0]) == "sum" and node.inputs[0] not in self.grown
 
     def _has_count(self, user: Node, divisor: Value) -> bool:
         if (number := self._number(divisor)) is not None:

@@ -58,9 +58,9 @@ class Trainer:
             raise Error(f"the gradient of {settings.loss} reaches no param", reported[settings.loss].span, help=fix)
         graph = replace(graph, outputs=(*reported.values(), *updates))
         graph = with_tokens(graph, reported[settings.loss].value, settings.accumulate)
-        graph = (
-            accumulate(graph, settings.accumulate, _with_larger_batch(forward)) if settings.accumulate > 1 else graph
-        )
+        if settings.accumulate > 1:
+            larger = _with_larger_batch(forward, settings.accumulate)
+            graph = accumulate(graph, settings.accumulate, larger and with_gradients(larger, settings.loss))
         self.model = forward.with_graph(graph)
         require_peak(self.model.mesh, self.model.compiled, has_optimizer=True)
         self.optimizer = Optimizer(self.model, settings)
@@ -114,7 +114,8 @@ class Trainer:
             for port in graph.inputs
         )
         outputs = tuple(p for p in _reported(graph, self.settings.loss) if p.type.dtype.is_float and not p.type.rank)
-        graph = accumulate(replace(graph, inputs=inputs, outputs=outputs), count, _with_larger_batch(self._evaluated))
+        larger = _with_larger_batch(self._evaluated, count)
+        graph = accumulate(replace(graph, inputs=inputs, outputs=outputs), count, larger)
         model = self._evaluated.with_graph(graph)
         return model, jax.jit(lambda values: model(**values))
 
@@ -131,12 +132,12 @@ def _reported(graph: Graph, loss: str) -> list[Port]:
     return [replace(port, pin=((),) * port.type.rank) for port in ports.values()]
 
 
-def _with_larger_batch(model: Model) -> Graph | None:
-    """The program with twice the batch, if a const gives that size."""
+def _with_larger_batch(model: Model, count: int) -> Graph | None:
+    """The program with `count` times the batch, if a const gives that size."""
     for port in batched_inputs(model.program.graph.inputs):
         if name := port.size_names[0]:
             with suppress(Error):  # the name is no const, or the program takes only this size
-                return model.program.variant({"consts": {name: 2 * port.type.shape[0]}}).graph
+                return model.program.variant({"consts": {name: count * port.type.shape[0]}}).graph
     return None
 
 

@@ -136,6 +136,7 @@ SIZES = [
     "output padding = B * 5 - sum(valid); output length = sum(valid) // B; output loss = mean(e)",
     "output loss = sum(e[arange(B), ids[:, 0] % 5] / B * 0.5)",
     "t = 0; repeat s in 5 {; t = t + sum(tanh(e[:, s] / B)); }; output loss = t",
+    "output loss = sum(e) / sum(ones([B, 7])) * mean(ones([B, 3]))",
     "output loss = sum(grad(mean(e), x) ** 2) + mean(grad(sum(e * e), x) ** 2)",
 ]
 

@@ -250,7 +250,7 @@ class BatchStatistics:
 
     def _is_mean(self, node: Node) -> bool:
         summing = self._producers.get(node.inputs[0]) if node.op.name == "div" else None
-        return bool(summing and summing.op.name == "sum" and self._number(node.inputs[1]) == _summed_entries(summing))
+        return bool(summing and summing.op.name == "sum" and self._number(node.inputs[1]) == summed_entries(summing))
 
     def _is_mean_of_sum(self, node: Node) -> bool:
         return self._is_mean(node) and self.combiners.get(node.inputs[0]) == "sum" and node.inputs[0] not in self.grown
@@ -295,5 +295,5 @@ def _number(producers: Mapping[Value, Node], value: Value) -> float | None:
     return None
 
 
-def _summed_entries(node: Node) -> int:
+def summed_entries(node: Node) -> int:
     return node.inputs[0].type.size // max(node.outputs[0].type.size, 1)

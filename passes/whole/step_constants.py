@@ -14,7 +14,7 @@ from spmdpart.ir.ops.reduce import Cumsum, Reduce
 from spmdpart.ir.ops.shape import Broadcast, Reshape
 from spmdpart.ir.rewrite import Rewriter
 from spmdpart.ir.types import BOOL, I32
-from spmdpart.passes.whole.batch_statistics import BatchStatistics
+from spmdpart.passes.whole.batch_statistics import BatchStatistics, summed_entries
 
 _RESHAPES = Reshape | Broadcast | Rearrange
 _ARITHMETIC = Elementwise | Cast | _RESHAPES
@@ -157,6 +157,9 @@ class _Copier(Rewriter):
         results = self.b.add(node.op, *(own if is_per_batch else operands))
         if self._is_grown_sum(node, twin):
             self.grown.add(results[0])
+        elif node.op.name == "sum" and node.inputs[0] in self.constants and not self._is_statistic(result):
+            own_terms, terms = summed_entries(node), summed_entries(twin)  # all rows are alike, as in sum(ones([B]))
+            return [self.b.mul(results[0], terms / own_terms)] if own_terms else results
         elif self._counts_one_batch(node, twin) or self._stays_local(node, own != operands):
             self.local.update(x for x in node.outputs if x.dtype is I32 or len(node.outputs) == 1)
         return results

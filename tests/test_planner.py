@@ -18,8 +18,10 @@ def tangle(seed):
     rng = np.random.default_rng(seed)
 
     def link():
-        maker, *users = (End(site, rng.permutation(OPTIONS)) for site in rng.permutation(SITES)[: rng.integers(2, 4)])
-        return Link(maker, users, rng.random((OPTIONS, OPTIONS)) + 4 * np.eye(OPTIONS))
+        producer, *users = (
+            End(site, rng.permutation(OPTIONS)) for site in rng.permutation(SITES)[: rng.integers(2, 4)]
+        )
+        return Link(producer, users, rng.random((OPTIONS, OPTIONS)) + 4 * np.eye(OPTIONS))
 
     return list(rng.random((SITES, OPTIONS))), [link() for _ in range(14)]
 
@@ -28,7 +30,7 @@ def price(costs, links, choices):
     def layout(end):
         return end.layouts[choices[end.site]]
 
-    reshards = {(n, layout(link.maker), layout(user)) for n, link in enumerate(links) for user in link.users}
+    reshards = {(n, layout(link.producer), layout(user)) for n, link in enumerate(links) for user in link.users}
     return sum(own[choice] for own, choice in zip(costs, choices)) + sum(links[n].costs[a, b] for n, a, b in reshards)
 
 

@@ -82,17 +82,17 @@ class _Writer:
     def line(self, text: str) -> None:
         self.lines.append("    " * self.depth + text if text else "")
 
-    def fresh(self, wish: str) -> str:
-        name = stem = re.sub(r"[^A-Za-z0-9]+", "_", wish).lstrip("_0123456789") or "v"
+    def fresh(self, hint: str) -> str:
+        name = stem = re.sub(r"[^A-Za-z0-9]+", "_", hint).lstrip("_0123456789") or "v"
         while name in self.taken:
             self.taken[stem] += 1
             name = f"{stem}_{self.taken[stem]}"
         self.taken[name] = 0
         return name
 
-    def define(self, values: Iterable[Value], wish: str = "v") -> list[str]:
+    def define(self, values: Iterable[Value], hint: str = "v") -> list[str]:
         for value in values:
-            self.names[value] = self.fresh(value.name or wish)
+            self.names[value] = self.fresh(value.name or hint)
         return [self.names[value] for value in values]
 
     def use(self, value: Value) -> str:
@@ -101,10 +101,10 @@ class _Writer:
     def tuple_of(self, values: Sequence[Value]) -> str:
         return _tuple([self.use(value) for value in values])
 
-    def assign(self, values: Sequence[Value], expression: str, wish: str = "v") -> None:
+    def assign(self, values: Sequence[Value], expression: str, hint: str = "v") -> None:
         placement = values[0].placement
         note = f"  # {ascii(str(placement))[1:-1]}" if placement and placement.type.rank else ""
-        self.line(f"{', '.join(self.define(values, wish))} = {expression}{note}")
+        self.line(f"{', '.join(self.define(values, hint))} = {expression}{note}")
 
     def nodes(self, nodes: Iterable[Node]) -> None:
         for node in nodes:
@@ -129,8 +129,8 @@ class _Writer:
                 self.assign(node.outputs, node.op.code(node, list(map(self.use, node.inputs))), node.op.name.lower())
                 self.depth -= is_collective
 
-    def function(self, wish: str, body: Block, arguments: dict[str, Sequence[Value]], *results: Sequence[Value]) -> str:
-        name = self.fresh(wish)
+    def function(self, hint: str, body: Block, arguments: dict[str, Sequence[Value]], *results: Sequence[Value]) -> str:
+        name = self.fresh(hint)
         self.line(f"def {name}({', '.join(arguments)}):")
         self.depth += 1
         for argument, values in arguments.items():
@@ -151,8 +151,8 @@ class _Writer:
         self.line(f"{results} = lax.scan({trip}, {operands}, {scan.length}{', reverse=True' if scan.reverse else ''})")
 
     def row_loop(self, node: Node, loop: RowLoop) -> None:
-        def call(driver: str, wish: str, body: Block, *options: object) -> str:
-            function = self.function(wish, body, {"block": [], "totals": body.inputs}, body.outputs)
+        def call(driver: str, hint: str, body: Block, *options: object) -> str:
+            function = self.function(hint, body, {"block": [], "totals": body.inputs}, body.outputs)
             totals = ", ".join(f"({value.shape}, {value.dtype.code})" for value in node.outputs)
             arguments = function, self.use(node.inputs[0]), loop.experts, f"[{totals}]", *options, f"rows={loop.rows}"
             return f"{driver}({', '.join(map(str, arguments))})"

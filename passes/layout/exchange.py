@@ -24,9 +24,9 @@ from spmdpart.passes.layout.exchange_forms import Dense, Ragged
 from spmdpart.passes.layout.sites import Signature
 from spmdpart.passes.layout.strategies import Assignment, Strategy
 
-# Tokens travel once for all the ops that send them along the same routes, and the first of those pays. The others pay
-# this share, so that they do not choose an exchange which the first does not make.
-PASSENGER_FARE = 1 / 8
+# Ops that send the same tokens along the same routes share one exchange, and the planner charges it to the first.
+# The others are charged this share of it: if it were free, they might choose one that the first does not make.
+REUSE_SHARE = 1 / 8
 
 
 def offer_exchanges(graph: Graph, hardware: Hardware) -> Graph:
@@ -46,7 +46,7 @@ def offer_exchanges(graph: Graph, hardware: Hardware) -> Graph:
                 return node
             # With a capacity, devices can hold parts of one buffer only if each has its own token groups.
             is_useful = has_levels and node.inputs[1].rank > 2 if op.capacity else hardware.ragged_all_to_all
-            exchange = Exchanger(hardware, 1 if first[_cargo(node)] is node else PASSENGER_FARE)
+            exchange = Exchanger(hardware, 1 if first[_cargo(node)] is node else REUSE_SHARE)
             return replace(node, op=replace(op, exchange=exchange)) if is_useful else node
 
         return tuple(map(offer, nodes))
@@ -54,7 +54,7 @@ def offer_exchanges(graph: Graph, hardware: Hardware) -> Graph:
     return replace(graph, nodes=offered(graph.nodes))
 
 
-def leaps(signature: Signature, assignments: Iterable[Assignment]) -> Iterator[Assignment]:
+def joint_moves(signature: Signature, assignments: Iterable[Assignment]) -> Iterator[Assignment]:
     """Several axes move from the token groups to the experts together.
 
     The planner moves one axis at a time, and no such step leads from a plain AllToAll to two levels over two axes.
@@ -77,15 +77,15 @@ def exchange_seconds(strategy: Strategy) -> float:
     assert isinstance(op, Routed) and isinstance(op.exchange, Exchanger)
     if op.capacity and {t.kind for node in nodes for t in node.op.transfers(node.types)} == {"AllToAll"}:
         return math.inf
-    return op.exchange.seconds(op, nodes, strategy.mesh) * op.exchange.fare
+    return op.exchange.seconds(op, nodes, strategy.mesh) * op.exchange.share
 
 
 @dataclass(frozen=True)
 class Exchanger:
-    """`fare` is the share of the exchange's time that the planner charges to the op."""
+    """`share` is the share of the exchange's time that the planner charges to the op."""
 
     hardware: Hardware
-    fare: float
+    share: float
 
     def partition(self, op: Routed, tiles: Tiles) -> Value:
         """The fastest of the ways to cut the experts' devices in two, or to leave them as one."""

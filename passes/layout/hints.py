@@ -18,7 +18,7 @@ class Hints:
         self._meetings: dict[tuple[Site, Factor], list[list[tuple[Site, Factor]]]] = {}
         ends = {
             value: [(site, site.signature.rules[0].outputs[position])]
-            for value, (site, position) in sites.makers.items()
+            for value, (site, position) in sites.producers.items()
         }
         for site in sites.all:
             for value, dims in zip(site.uses, site.signature.rules[0].inputs):
@@ -30,8 +30,8 @@ class Hints:
                 met = [
                     (site, dims[dim]) for site, dims in places if dims[dim] is not None and dims[dim] not in dims[:dim]
                 ]
-                maker = places[0][0]
-                is_pinned = met and met[0][0] is maker and _is_closed(*met[0])
+                producer = places[0][0]
+                is_pinned = met and met[0][0] is producer and _is_closed(*met[0])
                 for end in met[:1] if is_pinned else met:  # nothing flows through a pinned dimension
                     self._meetings.setdefault(end, []).append(met)
 

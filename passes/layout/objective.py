@@ -30,25 +30,25 @@ class Objective:
     # The f32 numbers that stay beside each trained weight.
     optimizer_state = 0
 
-    def traffic(self, transfers: Iterable[Transfer]) -> float:
+    def transfer_cost(self, transfers: Iterable[Transfer]) -> float:
         return sum(transfer.bytes + 24 for transfer in transfers)
 
     def fused(self, graph: Graph) -> set[Value]:
-        """The values that are never stored, if that changes what `running` charges."""
+        """The values that are never stored, if that changes what `compute_cost` charges."""
         return set()
 
-    def running(self, work: Work, fused: Sequence[bool]) -> float:
+    def compute_cost(self, work: Work, fused: Sequence[bool]) -> float:
         return 0
 
-    def making(self, tile_bytes: float) -> float:
+    def tile_cost(self, tile_bytes: float) -> float:
         """Any new tile. Of two plans that are otherwise equal, the one with smaller tiles wins."""
         return 1e-4 * tile_bytes
 
-    def holding(self, tile_bytes: float) -> float:
+    def port_cost(self, tile_bytes: float) -> float:
         """Keeping an unannotated input or output. Just under a byte each, so that a whole copy beats gathering one."""
         return 0.95 * tile_bytes
 
-    def keeping(self, tile_bytes: float) -> float:
+    def memory_cost(self, tile_bytes: float) -> float:
         """Memory that stays in use for much of the step."""
         return 0
 
@@ -71,20 +71,20 @@ class TimeObjective(Objective):
         self.byte = NANOSECONDS / min(level.bandwidth for level in hardware.levels)
         self.price = cache(lambda transfer: hardware.seconds(transfer, mesh) * NANOSECONDS)
 
-    def traffic(self, transfers: Iterable[Transfer]) -> float:
+    def transfer_cost(self, transfers: Iterable[Transfer]) -> float:
         return sum(map(self.price, transfers))
 
     def fused(self, graph: Graph) -> set[Value]:
         return fused_values(graph)
 
-    def running(self, work: Work, fused: Sequence[bool]) -> float:
+    def compute_cost(self, work: Work, fused: Sequence[bool]) -> float:
         return work.seconds(self.hardware, fused) * NANOSECONDS
 
-    def making(self, tile_bytes: float) -> float:
+    def tile_cost(self, tile_bytes: float) -> float:
         return TIE * self.per_byte * tile_bytes
 
-    def holding(self, tile_bytes: float) -> float:
+    def port_cost(self, tile_bytes: float) -> float:
         return 10 * TIE * self.per_byte * tile_bytes
 
-    def keeping(self, tile_bytes: float) -> float:
+    def memory_cost(self, tile_bytes: float) -> float:
         return self.memory_price * tile_bytes

@@ -1,7 +1,7 @@
 """Which strategies the planner weighs at each site, and what each costs by itself."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import cache
 from typing import NamedTuple
 
@@ -12,11 +12,12 @@ from spmdpart.ir.layout import Axes
 from spmdpart.ir.op import Dims, Types
 from spmdpart.ir.ops.packed import NOMINAL_BLOCK_ROWS
 from spmdpart.ir.ops.routing import Routed
+from spmdpart.ir.order import closure
 from spmdpart.ir.rows import Packing
 from spmdpart.ir.types import TensorType
 from spmdpart.machine.memory import optimizer_bytes
 from spmdpart.machine.timing import Work
-from spmdpart.passes.layout.exchange import exchange_seconds, is_exchange, leaps
+from spmdpart.passes.layout.exchange import exchange_seconds, is_exchange, joint_moves
 from spmdpart.passes.layout.hints import Hints, Reach
 from spmdpart.passes.layout.objective import NANOSECONDS, Objective
 from spmdpart.passes.layout.sites import Signature, Site, Sites
@@ -24,8 +25,8 @@ from spmdpart.passes.layout.solver import Floats
 from spmdpart.passes.layout.strategies import Assignment, Freedom, Strategy, placements
 
 # Packed rows cannot be resharded, so an annotation or a forced split among them may be impossible to meet.
-# There it is a wish, and missing it costs as much as holding this many copies of the site's operands.
-MISSED_WISH = 16
+# There it is a soft constraint, and violating it costs as much as receiving the site's operands this many times.
+VIOLATION_PENALTY = 16
 # Of two plans that cost the same, the one that follows the annotations wins.
 UNHINTED = 0.05
 # Uneven splits are slow to price, so a larger graph has them only where annotations lead to them.
@@ -93,8 +94,8 @@ class Options:
         groups = tuple(n for n, group in enumerate(linear) if any(site.uses[i] in self.may_pend for i in group))
         if groups and site.role != "op" and site in self.splits_weights(axis):
             groups = ()  # a loop never holds the whole gradient of a weight that is split
-        roams = self.objective.explores or site.role not in ("input", "param", "state")
-        return Freedom(axis, frozenset(self.reach[axis].get(site, ())), roams, groups, self.pads)
+        allows_unhinted = self.objective.explores or site.role not in ("input", "param", "state")
+        return Freedom(axis, frozenset(self.reach[axis].get(site, ())), allows_unhinted, groups, self.pads)
 
     def _list(
         self,
@@ -105,25 +106,25 @@ class Options:
         kept: Strategy | None,
     ) -> Menu:
         density = setting.density
-        is_wish = density is not None and signature.pin is not None
+        is_soft = density is not None and signature.pin is not None
         strategies = self._strategies(signature, base, freedoms)
-        if is_wish:
+        if is_soft:
             free = Signature(signature.role, signature.op, signature.inputs, signature.outputs, None)
-            granted, strategies = {s.assignment for s in strategies}, self._strategies(free, base, freedoms)
+            satisfying, strategies = {s.assignment for s in strategies}, self._strategies(free, base, freedoms)
         if density is not None:
             strategies = [s for s in strategies if is_exchange(s) or not s.transfers]
-        missed = [float(is_wish and s.assignment not in granted) for s in strategies]
+        violations = [float(is_soft and s.assignment not in satisfying) for s in strategies]
         if self.objective.forces_splits and any(s.flops for s in strategies):
             least = min((s.flops for s in strategies if not _unhinted(s, freedoms)), default=np.inf)
             if density is None:
                 strategies = [s for s in strategies if s.flops <= least * 1.001]
-            missed = [max(s.flops / least - 1.001, 0) for s in strategies]
+            violations = [max(s.flops / least - 1.001, 0) for s in strategies]
         if kept and kept not in strategies:
-            strategies, missed = [*strategies, kept], [*missed, 0]
-        wish = MISSED_WISH * self.objective.byte * sum(t.bytes for t in signature.inputs) * (density or 0)
+            strategies, violations = [*strategies, kept], [*violations, 0]
+        penalty = VIOLATION_PENALTY * self.objective.byte * sum(t.bytes for t in signature.inputs) * (density or 0)
         costs = [
-            self._cost(s, setting) + wish * miss + self.objective.holding(UNHINTED * _unhinted(s, freedoms))
-            for s, miss in zip(strategies, missed)
+            self._cost(s, setting) + penalty * violation + self.objective.port_cost(UNHINTED * _unhinted(s, freedoms))
+            for s, violation in zip(strategies, violations)
         ]
         return Menu(strategies, np.array(costs))
 
@@ -131,7 +132,7 @@ class Options:
         assignments = [base]
         for freedom in freedoms:
             assignments = [new for old in assignments for new in placements(self.mesh, signature, old, freedom)]
-        assignments = [*assignments, *leaps(signature, assignments)]
+        assignments = [*assignments, *joint_moves(signature, assignments)]
         rules = range(len(signature.rules))
         strategies = [self.strategy(signature, assignment, rule) for assignment in assignments for rule in rules]
         distinct: dict[object, Strategy] = {}
@@ -144,19 +145,20 @@ class Options:
         signature, (inputs, outputs) = strategy.signature, strategy.placements
         objective, share = self.objective, setting.density or 1
         operands, results = ([placement.tile(self.mesh) for placement in side] for side in (inputs, outputs))
-        cost = objective.keeping(sum(copies * tile.bytes for copies, tile in zip(setting.copies, results)))
+        cost = objective.memory_cost(sum(copies * tile.bytes for copies, tile in zip(setting.copies, results)))
         if signature.role in ("input", "param", "state", "output"):
             (placement, *_) = outputs or inputs
             is_even = placement.layout.padded(placement.type.shape, self.mesh) == placement.type.shape
-            return cost + objective.holding(placement.tile(self.mesh).bytes + (0 if is_even else 1))
+            return cost + objective.port_cost(placement.tile(self.mesh).bytes + (0 if is_even else 1))
         if signature.op:
-            cost += objective.running(_work(strategy, [*operands, *results], setting), setting.fused)
+            cost += objective.compute_cost(_work(strategy, [*operands, *results], setting), setting.fused)
         # A pending tile counts double, so that a sum is not put off for no gain.
         tiles = sum(tile.bytes * (2 if p.layout.pending else 1) for p, tile in zip(outputs, results))
-        cost += (
-            exchange_seconds(strategy) * NANOSECONDS if is_exchange(strategy) else objective.traffic(strategy.transfers)
-        )
-        return cost + objective.making(tiles * share)
+        if is_exchange(strategy):
+            cost += exchange_seconds(strategy) * NANOSECONDS
+        else:
+            cost += objective.transfer_cost(strategy.transfers)
+        return cost + objective.tile_cost(tiles * share)
 
 
 def _work(strategy: Strategy, tiles: Types, setting: Setting) -> Work:
@@ -186,7 +188,7 @@ def _remade(sites: Sites, packed: Collection[Value]) -> set[Value]:
     found: set[Value] = set()
     for site in reversed(sites.all):
         if site.origin.phase != "forward" or not found.isdisjoint(site.defines):
-            found.update(x for x in site.uses if x in packed and sites.makers[x][0].origin.phase == "forward")
+            found.update(x for x in site.uses if x in packed and sites.producers[x][0].origin.phase == "forward")
     return found
 
 
@@ -201,7 +203,7 @@ def _lasting(sites: Sites, optimizer_state: int, unstored: set[Value]) -> dict[V
     also answers for its gradient and its optimiser's state.
     """
     found: dict[Value, float] = {}
-    for value, (site, _) in sites.makers.items():
+    for value, (site, _) in sites.producers.items():
         is_read_late = any(user.origin.phase != "forward" for user, _ in sites.users.get(value, ()))
         is_saved = is_read_late and site.origin.phase == "forward" and site.times == 1 and value not in unstored
         if site.role == "param" and site.uses:
@@ -213,18 +215,11 @@ def _lasting(sites: Sites, optimizer_state: int, unstored: set[Value]) -> dict[V
 
 def _may_be_pending(sites: Sites) -> set[Value]:
     """The results of sums, and what follows from them through linear ops and loops."""
-    found: set[Value] = set()
-    queue = [
-        value
-        for site in sites.all
-        for output, value in enumerate(site.defines)
-        if any(rule.summed(output) for rule in site.signature.rules)
-    ]
-    while queue:
-        value = queue.pop()
-        if value not in found:
-            found.add(value)
-            for site, position in sites.users.get(value, ()):
-                if any(position in group for group in site.signature.rules[0].linear):
-                    queue += site.defines
-    return found
+
+    def linear_results(value: Value) -> Iterator[Value]:
+        for site, position in sites.users.get(value, ()):
+            if any(position in group for group in site.signature.rules[0].linear):
+                yield from site.defines
+
+    results = ((value, site.signature.rules, output) for value, (site, output) in sites.producers.items())
+    return closure((value for value, rules, output in results if any(r.summed(output) for r in rules)), linear_results)

@@ -116,20 +116,18 @@ class Partitioner:
         """An operand in the layout that the site takes, made from whichever of its tiles is nearest."""
         strategy, value = self.plan.strategies[site], site.uses[position]
         target = strategy.inputs[position]
-        if value not in self.plan.sites.makers:
+        if value not in self.plan.sites.producers:
             return self.make_on_demand(site, position)
         tiles = self.tiles[value]
         if position in strategy.rule.unread:
             return next(iter(tiles.values()))
         if target in tiles:
             return tiles[target]
-        source = min(
-            tiles,
-            key=lambda layout: self.plan.objective.traffic(reshard_transfers(self.mesh, value.type, layout, target)),
-        )
-        maker = self.plan.sites.makers[value][0]
-        is_plumbing = site.role in ("carry", "stack", "state") or (site.is_port and maker.origin.phase != "forward")
-        origin = (maker if is_plumbing else site).origin._replace(reason=Resharding(value, site.key, position))
+        cost = self.plan.objective.transfer_cost
+        source = min(tiles, key=lambda layout: cost(reshard_transfers(self.mesh, value.type, layout, target)))
+        producer = self.plan.sites.producers[value][0]
+        is_plumbing = site.role in ("carry", "stack", "state") or (site.is_port and producer.origin.phase != "forward")
+        origin = (producer if is_plumbing else site).origin._replace(reason=Resharding(value, site.key, position))
         with self.b.at(origin):
             tile = reshard(self.b, self.mesh, tiles[source], self.placement(value, source).type, source, target)
         return self.remember(value, target, tile)

@@ -43,7 +43,7 @@ def probes(plan: Plan) -> dict[Value, Probe]:
             if isinstance(node.op, Scan):
                 yield from within(node.op.body.nodes, here._replace(loops=(*outer.loops, node.op)))
             for value in node.outputs:
-                if value in plan.sites.makers and value not in plan.packed:
+                if value in plan.sites.producers and value not in plan.packed:
                     yield value, outer._replace(positions=(*outer.positions, 2 * position + 1))
 
     found = within(plan.graph.nodes, Probe("", (), ()))

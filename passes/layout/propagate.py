@@ -49,9 +49,9 @@ class Plan:
 
     def layout(self, value: Value) -> Layout | None:
         """None for a value that is made on demand, or is not computed."""
-        if value not in self.sites.makers:
+        if value not in self.sites.producers:
             return None
-        site, position = self.sites.makers[value]
+        site, position = self.sites.producers[value]
         return self.strategies[site].outputs[position]
 
 
@@ -114,9 +114,8 @@ class Planner:
             factors = len(site.signature.sizes) if pin is None else pin.count(None)
             return math.perm(factors + len(self.axes), len(self.axes)) if factors else 1
 
-        return sum(
-            choices(sites.makers[value][0]) * choices(site) for value, users in sites.users.items() for site, _ in users
-        )
+        edges = ((sites.producers[value][0], user) for value, users in sites.users.items() for user, _ in users)
+        return sum(choices(producer) * choices(user) for producer, user in edges)
 
     def place(self, axes: Axes, is_new: bool = False) -> bool:
         """Choose afresh where `axes` go at every site, and say whether that gained enough to go on."""
@@ -141,23 +140,23 @@ class Planner:
             for site, menu in menus.items()
         ]
 
-        def end(site: Site, position: int, is_maker: bool, known: dict[Layout, int]) -> End:
+        def end(site: Site, position: int, is_producer: bool, known: dict[Layout, int]) -> End:
             if site not in numbers:
                 numbers[site] = len(costs)
                 costs.append(np.zeros(1))
             options = menus[site].strategies if site in menus else [strategies[site]]
-            layouts = [(s.outputs if is_maker else s.inputs)[position] for s in options]
+            layouts = [(s.outputs if is_producer else s.inputs)[position] for s in options]
             return End(numbers[site], np.array([known.setdefault(layout, len(known)) for layout in layouts]))
 
         links = []
         for value in dict.fromkeys(value for site in menus for value in site.uses + site.defines):
             users = [user for user in sites.users.get(value, ()) if user[0] not in undecided]
-            if not users or sites.makers[value][0] in undecided:
+            if not users or sites.producers[value][0] in undecided:
                 continue
             given: dict[Layout, int] = {}
             taken: dict[Layout, int] = {}
-            maker, ends = end(*sites.makers[value], True, given), [end(*user, False, taken) for user in users]
-            links.append(Link(maker, ends, self.link_costs(value, tuple(given), tuple(taken))))
+            producer, ends = end(*sites.producers[value], True, given), [end(*user, False, taken) for user in users]
+            links.append(Link(producer, ends, self.link_costs(value, tuple(given), tuple(taken))))
         old = [
             next((n for n, s in enumerate(menu.strategies) if s is strategies[site]), 0) for site, menu in menus.items()
         ]
@@ -193,12 +192,12 @@ class Planner:
             # Devices loop over different numbers of packed rows, so a collective among them would deadlock.
             if packed and (transfers or any(source.dims[dim] != target.dims[dim] for dim in packed)):
                 return math.inf
-            old, new, traffic = tiles[source], tiles[target], objective.traffic(transfers)
+            old, new, traffic = tiles[source], tiles[target], objective.transfer_cost(transfers)
             if packed and source.dims != target.dims and target.padded(type.shape, mesh) != type.shape:
                 return math.inf
             # A stack that loops read is gathered slice by slice, though gathering it once would move less.
-            hoarding = traffic * 2 * slicings
-            making = 0 if packed else objective.making(new * (GATHERED if new > old else 1))
-            return traffic + hoarding + making + objective.keeping(copies * new)
+            whole_stack_penalty = traffic * 2 * slicings
+            new_tile = 0 if packed else objective.tile_cost(new * (GATHERED if new > old else 1))
+            return traffic + whole_stack_penalty + new_tile + objective.memory_cost(copies * new)
 
         return np.array([[cost(source, target) for target in taken] for source in given], np.float64)

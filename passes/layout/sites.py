@@ -81,13 +81,13 @@ class Site:
 class Sites:
     """A graph's sites in program order, an input's just before its first use.
 
-    Values that are made on demand have no site. For each other value, `makers` and `users` give the sites at
+    Values that are made on demand have no site. For each other value, `producers` and `users` give the sites at
     its ends with its position there, and `times` is how often it is made.
     """
 
     def __init__(self, graph: Graph) -> None:
         self.all: list[Site] = []
-        self.makers: dict[Value, tuple[Site, int]] = {}
+        self.producers: dict[Value, tuple[Site, int]] = {}
         self.users: dict[Value, list[tuple[Site, int]]] = {}
         self.times: dict[Value, int] = {}
         self._signatures: dict[Signature, Signature] = {}
@@ -106,7 +106,7 @@ class Sites:
         self.by_key = {site.key: site for site in self.all}
         for site in self.all:
             for position, value in enumerate(site.uses):
-                if value in self.makers and position not in site.signature.rules[0].unread:
+                if value in self.producers and position not in site.signature.rules[0].unread:
                     self.users.setdefault(value, []).append((site, position))
 
     @cached_property
@@ -185,4 +185,4 @@ class Sites:
         site = Site(key, signature, tuple(uses), tuple(defines), times, origin, name, size_names)
         self.all.append(site)
         for position, value in enumerate(defines):
-            self.makers[value], self.times[value] = (site, position), times
+            self.producers[value], self.times[value] = (site, position), times

@@ -39,9 +39,9 @@ class End(NamedTuple):
 
 
 class Link(NamedTuple):
-    """`costs[a, b]` is paid once if the maker gives layout a and any user takes layout b. It may be infinite."""
+    """`costs[a, b]` is paid once if the producer gives layout a and any user takes layout b. It may be infinite."""
 
-    maker: End
+    producer: End
     users: Sequence[End]
     costs: Floats
 
@@ -51,12 +51,12 @@ def solve(costs: Sequence[Floats], links: Sequence[Link]) -> list[int]:
     pairs = _Pairs([np.array(options) for options in costs])
     shared = []
     for link in links:
-        maker, user = link.maker, link.users[0]
+        producer, user = link.producer, link.users[0]
         if len(link.users) == 1:
-            pairs.add(maker.site, user.site, link.costs[maker.layouts[:, None], user.layouts])
+            pairs.add(producer.site, user.site, link.costs[producer.layouts[:, None], user.layouts])
         else:
             shared.append(link)
-    pairs.eliminate(keep={end.site for link in shared for end in (link.maker, *link.users)})
+    pairs.eliminate(keep={end.site for link in shared for end in (link.producer, *link.users)})
     choices = _Program(pairs, shared).solve() if pairs.neighbours else {}
     for site, others, best in reversed(pairs.eliminated):
         choices[site] = int(best[tuple(choices[other] for other in others)])
@@ -65,8 +65,8 @@ def solve(costs: Sequence[Floats], links: Sequence[Link]) -> list[int]:
 
 def total_cost(costs: Sequence[Floats], links: Sequence[Link], choices: Sequence[int]) -> float:
     total = sum(options[choice] for options, choice in zip(costs, choices))
-    for maker, users, table in links:
-        row = table[maker.layouts[choices[maker.site]]]
+    for producer, users, table in links:
+        row = table[producer.layouts[choices[producer.site]]]
         total += sum(row[layout] for layout in sorted({user.layouts[choices[user.site]] for user in users}))
     return float(total)
 
@@ -134,12 +134,12 @@ class _Program:
         self.rows += count
         return np.arange(self.rows - count, self.rows)
 
-    def edge(self, maker: End, user: End, costs: Floats) -> tuple[Integers, Integers, Integers]:
+    def edge(self, producer: End, user: End, costs: Floats) -> tuple[Integers, Integers, Integers]:
         """Variables for the pairs of layouts that can occur, with each one's two layouts."""
         possible = np.isfinite(costs) & (np.bincount(user.layouts, minlength=costs.shape[1]) > 0)
         sources, targets = possible.nonzero()
         columns = self.variables(costs[sources, targets])
-        for end, layouts, count in ((maker, sources, costs.shape[0]), (user, targets, costs.shape[1])):
+        for end, layouts, count in ((producer, sources, costs.shape[0]), (user, targets, costs.shape[1])):
             rows = self.constraints(count, 0, 0)
             self.entries += [(rows[layouts], columns, 1), (rows[end.layouts], self.options[end.site], -1)]
         return columns, sources, targets
@@ -151,7 +151,7 @@ class _Program:
         reshards = np.zeros(link.costs.shape, np.intp)
         reshards[is_paid] = self.variables(link.costs[is_paid])
         for user in link.users:
-            columns, sources, targets = self.edge(link.maker, user, np.where(finite, 0, np.inf))
+            columns, sources, targets = self.edge(link.producer, user, np.where(finite, 0, np.inf))
             paid = is_paid[sources, targets]
             rows = self.constraints(int(paid.sum()), 0, np.inf)
             self.entries += [(rows, reshards[sources, targets][paid], 1), (rows, columns[paid], -1)]

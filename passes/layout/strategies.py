@@ -118,9 +118,9 @@ class Freedom(NamedTuple):
 
     axis: str
     hinted: frozenset[Factor]
-    roams: bool
+    allows_unhinted: bool
     groups: tuple[int, ...]
-    pads: bool = False  # whether it may also roam to factors that it does not divide
+    pads: bool = False  # whether it may also go to unhinted factors that it does not divide
 
 
 def placements(mesh: Mesh, signature: Signature, base: Assignment, freedom: Freedom) -> Iterator[Assignment]:
@@ -140,7 +140,7 @@ def placements(mesh: Mesh, signature: Signature, base: Assignment, freedom: Free
         is_open = pin is None or (isinstance(factor, int) and pin[factor] is None)
         shards = mesh.size((*axes, axis))
         is_worthwhile = size % shards == 0 or (freedom.pads and size > 1 and size * MOST_SHARDS_PER_ENTRY >= shards)
-        if is_open and size and (factor in freedom.hinted or (freedom.roams and is_worthwhile)):
+        if is_open and size and (factor in freedom.hinted or (freedom.allows_unhinted and is_worthwhile)):
             for place in range(len(axes) + 1):
                 yield with_split(factor, (*axes[:place], axis, *axes[place:]))
     for group in freedom.groups:

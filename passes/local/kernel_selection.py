@@ -64,11 +64,13 @@ def _chunk_body(loop: RowLoop) -> Block | None:
     """
     if loop.by_group or loop.experts == 1:
         return None
-    makers: dict[Value, Node] = {}
+    producers: dict[Value, Node] = {}
     for node in loop.body.nodes:
-        node = replace(node, inputs=tuple(_without_needless_mask(value, makers) for value in node.inputs))
-        makers |= dict.fromkeys(node.outputs, _matmul(node, makers) or _product(node, makers) or _on_tiles(node))
-    nodes, _ = live_nodes(list(dict.fromkeys(makers.values())), loop.body.outputs)
+        node = replace(node, inputs=tuple(_without_needless_mask(value, producers) for value in node.inputs))
+        producers |= dict.fromkeys(
+            node.outputs, _matmul(node, producers) or _product(node, producers) or _on_tiles(node)
+        )
+    nodes, _ = live_nodes(list(dict.fromkeys(producers.values())), loop.body.outputs)
     if any(_is(node, "matmul") for node in nodes) and all(map(_fits_chunks, nodes)):
         return replace(loop.body, nodes=nodes)
     return None
@@ -95,8 +97,8 @@ def _on_tiles(node: Node) -> Node:
     return node
 
 
-def _without_needless_mask(value: Value, makers: dict[Value, Node]) -> Value:
-    if _is(makers.get(value), "mask") and _is(makers.get(rows := makers[value].inputs[0]), "dispatch"):
+def _without_needless_mask(value: Value, producers: dict[Value, Node]) -> Value:
+    if _is(producers.get(value), "mask") and _is(producers.get(rows := producers[value].inputs[0]), "dispatch"):
         return rows
     return value
 
@@ -125,32 +127,34 @@ def _swapped(einsum: Einsum, node: Node) -> tuple[Einsum, Node]:
     return einsum, replace(node, op=einsum, inputs=node.inputs[::-1])
 
 
-def _matmul(node: Node, makers: dict[Value, Node]) -> Node | None:
+def _matmul(node: Node, producers: dict[Value, Node]) -> Node | None:
     if not isinstance(node.op, Einsum):
         return None
     for einsum, way in ((node.op, node), _swapped(node.op, node)):
         (rows, weights), letters = way.inputs, _letters(einsum, way)
-        maker = makers.get(weights)
-        if maker and isinstance(maker.op, Cast):  # the kernel converts weights to the dtype of the rows
-            maker = makers.get(maker.inputs[0])
+        producer = producers.get(weights)
+        if producer and isinstance(producer.op, Cast):  # the kernel converts weights to the dtype of the rows
+            producer = producers.get(producer.inputs[0])
         is_aligned = letters and not any(_width(einsum, way, kind) % PANEL for kind in letters[1:])
-        if maker and _is(maker, "slice") and letters and is_aligned and _is_one_tile(einsum, way, letters[0]):
+        if producer and _is(producer, "slice") and letters and is_aligned and _is_one_tile(einsum, way, letters[0]):
             op = ChunkOp("matmul", node.outputs[0].type, 2, (einsum.spec, einsum.dtype.numpy_name))
-            return replace(node, op=op, inputs=(rows, maker.inputs[0]))
+            return replace(node, op=op, inputs=(rows, producer.inputs[0]))
     return None
 
 
-def _product(node: Node, makers: dict[Value, Node]) -> Node | None:
-    maker = makers.get(node.inputs[1]) if isinstance(node.op, BlockOp) and node.op.kind == "add" else None
-    if not (maker and isinstance(maker.op, Einsum)):
+def _product(node: Node, producers: dict[Value, Node]) -> Node | None:
+    producer = producers.get(node.inputs[1]) if isinstance(node.op, BlockOp) and node.op.kind == "add" else None
+    if not (producer and isinstance(producer.op, Einsum)):
         return None
     # With the result's rows from the left operand, nothing needs transposing.
-    einsum, maker = _swapped(maker.op, maker) if maker.op.out[-1:] in maker.op.lhs else (maker.op, maker)
-    if letters := _letters(einsum, maker):
-        height, width = (_width(einsum, maker, kind) for kind in letters[::2])
-        if height >= TILE_ROWS and not (height % PANEL or width % PANEL) and _is_one_tile(einsum, maker, letters[1]):
+    einsum, producer = (
+        _swapped(producer.op, producer) if producer.op.out[-1:] in producer.op.lhs else (producer.op, producer)
+    )
+    if letters := _letters(einsum, producer):
+        height, width = (_width(einsum, producer, kind) for kind in letters[::2])
+        if height >= TILE_ROWS and not (height % PANEL or width % PANEL) and _is_one_tile(einsum, producer, letters[1]):
             op = ChunkOp("add_product", node.outputs[0].type, 3, (einsum.spec, einsum.dtype.numpy_name))
-            return replace(node, op=op, inputs=(node.inputs[0], *maker.inputs))
+            return replace(node, op=op, inputs=(node.inputs[0], *producer.inputs))
     return None
 
 

@@ -132,9 +132,9 @@ class _Fuser:
                 return self.add(self.producers[value].op.with_shape(type.shape), [], [type])[0]
             if type == value.type and factors[0] not in dims:
                 return value
-            maker = self.producers.get(value)
-            if maker and isinstance(maker.op, Cast):  # only the experts that have rows are converted
-                return self.add(maker.op, [operand(maker.inputs[0], dims)], [type])[0]
+            producer = self.producers.get(value)
+            if producer and isinstance(producer.op, Cast):  # only the experts that have rows are converted
+                return self.add(producer.op, [operand(producer.inputs[0], dims)], [type])[0]
             return self.call("slice", type, [value], *window(value, dims))
 
         types = list(map(in_block, node.outputs, rule.outputs))

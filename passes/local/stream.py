@@ -66,14 +66,14 @@ class _Streamer:
         rows = [sizes[letter] for letter in einsum.lhs if letter in einsum.out]
         if any((tokens if isinstance(size, BlockRows) else size) != 1 for size in rows):
             return node
-        maker = self.producers.get(weights)
-        if maker and isinstance(maker.op, Cast):
-            maker = self.producers.get(weights := maker.inputs[0])
+        producer = self.producers.get(weights)
+        if producer and isinstance(producer.op, Cast):
+            producer = self.producers.get(weights := producer.inputs[0])
         by_expert = False
-        if maker and isinstance(maker.op, BlockOp) and maker.op.kind == "slice":
-            expert_dim = maker.op.options[0]
-            if expert_dim == 0 and maker.inputs[0].shape[1:] == weights.shape[1:]:
-                weights, by_expert = maker.inputs[0], True
+        if producer and isinstance(producer.op, BlockOp) and producer.op.kind == "slice":
+            expert_dim = producer.op.options[0]
+            if expert_dim == 0 and producer.inputs[0].shape[1:] == weights.shape[1:]:
+                weights, by_expert = producer.inputs[0], True
         if weights not in self.places or not x.dtype.is_float or node.inputs[1].type.size < LEAST_WEIGHTS:
             return node
         op = StoredEinsum(einsum.spec, node.outputs[0].type, by_expert)

@@ -50,7 +50,7 @@ def _dispatches(plan: Plan) -> dict[Value, Node]:
     found: dict[Value, Node] = {}
     for node, _ in walk(plan.graph.nodes):
         is_routing = isinstance(node.op, Dispatch) and node.origin.phase == "forward" and not node.origin.manual
-        if is_routing and node.inputs[1] in plan.sites.makers and node.inputs[1].type.size:
+        if is_routing and node.inputs[1] in plan.sites.producers and node.inputs[1].type.size:
             found.setdefault(node.inputs[1], node)
     return found
 

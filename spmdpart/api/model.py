@@ -14,6 +14,7 @@ from spmdpart.compiler.compile import Compiled
 from spmdpart.compiler.program import Options, Program, target_of
 from spmdpart.compiler.search import best
 from spmdpart.inspect.report import report, too_large
+from spmdpart.inspect.schema import Report
 from spmdpart.ir.graph import Graph, Port, Value
 from spmdpart.ir.layout import Mesh
 from spmdpart.machine.target import Target
@@ -71,7 +72,7 @@ class Model:
     def outputs(self) -> dict[str, Port]:
         return {port.name: port for port in self.compiled.final.outputs}
 
-    def report(self) -> dict[str, Any]:
+    def report(self) -> Report:
         """Layouts, collectives and predictions as JSON data. It needs no devices."""
         return report(self.compiled)
 

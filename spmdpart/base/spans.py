@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypedDict
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,5 +36,10 @@ class Span(NamedTuple):
         return [f"{self.line} | {text.expandtabs(4)}", f"{margin} | {' ' * start}{'^' * max(stop - start, 1)}"]
 
 
-def place_of(span: Span | None) -> dict[str, Any]:
-    return {"file": span and span.source.name, "line": span and span.line}
+class Place(TypedDict):
+    file: str | None
+    line: int | None
+
+
+def place_of(span: Span | None) -> Place:
+    return Place(file=span.source.name, line=span.line) if span else Place(file=None, line=None)

@@ -21,9 +21,9 @@ NEIGHBOURS = 250
 
 
 class Replanner(Planner):
-    """Solves again with a fine on one collective, and on its like for any tensor as large, which would only move it.
+    """Solves again with a penalty on one collective, and on its like for any tensor as large, which would only move it.
 
-    A fine and not a ban, so that there is always a solution. If the best one pays it, there is no other way.
+    A penalty and not a ban, so that there is always a solution. If the best one pays it, there is no other way.
     """
 
     def __init__(self, compiled: Compiled) -> None:
@@ -43,7 +43,7 @@ class Replanner(Planner):
         self.ops, near = {site for site, value in moves if not value}, self._around(site for site, _ in moves)
         # More than it costs to gather everything nearby.
         whole = sum(value.type.bytes * sites.times[value] for site in near for value in site.defines)
-        self.fine = 4 * self.plan.objective.traffic(
+        self.penalty = 4 * self.plan.objective.transfer_cost(
             [Transfer("AllGather", traffic.axes, whole)] + [traffic.members[0].transfer] * len(near)
         )
         # An axis that moved out of the way may find a better place once the others have.
@@ -57,15 +57,15 @@ class Replanner(Planner):
         if value.type.size not in self.sizes:
             return super().link_costs(value, given, taken)
         offences = [[self._reshard_offences(value, source, target) for target in taken] for source in given]
-        return super().link_costs(value, given, taken) + self.fine * np.array(offences, np.float64)
+        return super().link_costs(value, given, taken) + self.penalty * np.array(offences, np.float64)
 
     def _menu(self, site: Site, axis: str) -> Menu:
         menu = self.options.menu(site, self.plan.strategies[site], (axis,), False)
         offences = [self._op_offences(site, strategy.transfers) for strategy in menu.strategies]
-        return menu._replace(costs=menu.costs + self.fine * np.array(offences))
+        return menu._replace(costs=menu.costs + self.penalty * np.array(offences))
 
     def _offences(self, transfers: Iterable[Transfer]) -> int:
-        """One for each axis, so that placing a single axis can lower the fine."""
+        """One for each axis, so that placing a single axis can lower the penalty."""
         return sum(axis in self.traffic.axes for t in transfers if t.kind in self.kinds for axis in t.axes)
 
     def _op_offences(self, site: Site, transfers: Sequence[Transfer]) -> int:
@@ -75,8 +75,8 @@ class Replanner(Planner):
         if source == target or value.type.size not in self.sizes:
             return 0
         sites = self.plan.sites
-        maker, output = sites.makers[value]
-        if value not in self.values and self.chosen[maker].outputs[output] == source:
+        producer, output = sites.producers[value]
+        if value not in self.values and self.chosen[producer].outputs[output] == source:
             targets = [self.chosen[user].inputs[position] for user, position in sites.users[value]]
             if target in targets:
                 return 0
@@ -98,8 +98,8 @@ class Replanner(Planner):
         for site in queue:
             if len(queue) >= NEIGHBOURS:
                 break
-            makers = [sites.makers[value][0] for value in site.uses if value in sites.makers]
-            for other in makers + [user for value in site.defines for user, _ in sites.users.get(value, ())]:
+            producers = [sites.producers[value][0] for value in site.uses if value in sites.producers]
+            for other in producers + [user for value in site.defines for user, _ in sites.users.get(value, ())]:
                 if other not in seen:
                     seen.add(other)
                     queue.append(other)

@@ -55,7 +55,7 @@ def op_label(site: Site) -> str:
 
 def value_label(sites: Sites, value: Value) -> str:
     """Such as "rows", "rows in nn.experts", "the gradient of w" or "the result of the einsum"."""
-    site, _ = sites.makers[value]
+    site, _ = sites.producers[value]
     name, span = value.name, site.origin.span
     if not name and isinstance(site.signature.op, GradientOf) and site.uses[1].name:
         return f"the gradient of {site.uses[1].name}"
@@ -63,9 +63,8 @@ def value_label(sites: Sites, value: Value) -> str:
         if site.role == "op":
             is_backward = site.origin.phase == "backward"
             return f"a gradient in {op_label(site)}" if is_backward else f"the result of {op_label(site)}"
-        return (
-            value_label(sites, site.uses[-1]) if site.role == "stack" and site.uses[-1] in sites.makers else "a value"
-        )
+        is_stacked = site.role == "stack" and site.uses[-1] in sites.producers
+        return value_label(sites, site.uses[-1]) if is_stacked else "a value"
     if site.is_port or site.role == "slice" or is_written(name, span):
         return name
     if site.origin.phase == "backward" and name.startswith("d"):

@@ -79,7 +79,7 @@ def _texts(consts: dict[str, object]) -> dict[str, str]:
 
 def _describe(consts: dict[str, object], compiled: Compiled) -> dict[str, Any]:
     full = report(compiled)
-    exact = {key: full[key] for key in ("mesh", "parameters", "flops_per_device", "bytes_per_device", "bytes_by_level")}
+    exact = {key: value for key, value in full.items() if key not in ("tensors", "collectives", "predicted")}
     pipelines = [{"microbatches": s.microbatches, "bubble": s.bubble} for s in schedules(compiled.elaborated).values()]
     layouts = {port.name: full["tensors"][port.name]["layout"] for port in compiled.final.inputs}
     return {

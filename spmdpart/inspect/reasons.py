@@ -49,36 +49,36 @@ def sentence(text: str) -> str:
 
 
 def _resharding(plan: Plan, value: Value, user: Site, position: int) -> Why:
-    maker, output = plan.sites.makers[value]
-    making, using = plan.strategies[maker], plan.strategies[user]
-    source, target = making.outputs[output], Layout(using.inputs[position].dims)
+    producer, output = plan.sites.producers[value]
+    producing, consuming = plan.strategies[producer], plan.strategies[user]
+    source, target = producing.outputs[output], Layout(consuming.inputs[position].dims)
     moved = {axis for old, new in zip(source.dims, target.dims) if old != new for axis in old + new}
     subject = value_label(plan.sites, value)
 
-    if reduced := [axis for axis in source.pending if axis not in using.inputs[position].pending]:
+    if reduced := [axis for axis in source.pending if axis not in consuming.inputs[position].pending]:
         given = _causes_of_sum(plan, value, reduced)
         arrives = f"{subject} is a partial sum over {listed(reduced)}"
         arrives += f": it sums over {_dimension(given)} split {_because(given)}" if given else ""
     else:
-        given = _causes(plan, maker, making.rule.outputs[output], moved)
+        given = _causes(plan, producer, producing.rule.outputs[output], moved)
         arrives = f"{subject} arrives {_lying(source, given)}"
-        if maker in given or _is_annotated(maker, source, target):
-            given, arrives = {}, f"{subject} arrives as {source}, as annotated{at_line(maker)}"
+        if producer in given or _is_annotated(producer, source, target):
+            given, arrives = {}, f"{subject} arrives as {source}, as annotated{at_line(producer)}"
 
     staying = {axis for old, new in zip(source.dims, target.dims) for axis in old if axis in new}
     changing = moved - staying or moved
-    taken = _causes(plan, user, using.rule.inputs[position], changing)
+    taken = _causes(plan, user, consuming.rule.inputs[position], changing)
     if user in taken or _is_annotated(user, source, target):
         who = f"{library} annotates it" if (library := annotator(user)) else "it is annotated"
         needs = f"{who} as {target}{at_line(user)}"
     else:
         who = f"the {user.role} {user.name}" if user.is_port else op_label(user)
         needs = f"{who} needs {'the total' if reduced else 'it'}"
-        if moved and not taken and (taken := _causes(plan, user, using.rule.factors, changing)):
+        if moved and not taken and (taken := _causes(plan, user, consuming.rule.factors, changing)):
             needs += f" {_plainly(target)}, since it splits another dimension {_like(taken)}"
         elif moved:
             needs += f" {_lying(target, taken)}"
-    ends = [site for site in (maker, user) if site.signature.pin is not None]
+    ends = [site for site in (producer, user) if site.signature.pin is not None]
     return Why([sentence(arrives), sentence(needs)], subject, user, value, [*dict.fromkeys([*given, *taken, *ends])])
 
 
@@ -102,12 +102,12 @@ def _causes_of_sum(plan: Plan, value: Value, axes: Collection[str]) -> Causes:
     """Those of the op that began a pending sum, which may since have passed through linear ops and loops."""
     queue, seen = [value], {value}
     for pending in queue:
-        site, output = plan.sites.makers[pending]
+        site, output = plan.sites.producers[pending]
         strategy = plan.strategies[site]
         if causes := _causes(plan, site, tuple(strategy.rule.summed(output)), axes):
             return causes
         for operand, layout in zip(site.uses, strategy.inputs):
-            if operand in plan.sites.makers and operand not in seen and any(a in axes for a in layout.pending):
+            if operand in plan.sites.producers and operand not in seen and any(a in axes for a in layout.pending):
                 queue.append(operand)
                 seen.add(operand)
     return {}

@@ -3,12 +3,12 @@
 from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 from spmdpart.base.errors import Error
 from spmdpart.base.spans import place_of
 from spmdpart.base.units import format_bytes
 from spmdpart.compiler.compile import Compiled
+from spmdpart.inspect import schema
 from spmdpart.inspect.reasons import Why, why
 from spmdpart.ir.graph import Graph, Node, Port, walk
 from spmdpart.ir.layout import Layout, Mesh, Placement
@@ -49,7 +49,7 @@ def weight_bytes(graph: Graph) -> int:
     return sum(port.value.type.bytes for port in graph.inputs if port.kind == "param")
 
 
-def report(compiled: Compiled) -> dict[str, Any]:
+def report(compiled: Compiled) -> schema.Report:
     graph, plan = compiled.final, compiled.plan
     named = {name: Placement(v.type, layout) for name, v in plan.graph.names.items() if (layout := plan.layout(v))}
     ports = {port.name: _as_declared(port, graph.mesh) for port in (*graph.outputs, *graph.inputs)}
@@ -70,19 +70,22 @@ def report(compiled: Compiled) -> dict[str, Any]:
     }
 
 
-def predictions(compiled: Compiled) -> dict[str, Any]:
+def predictions(compiled: Compiled) -> schema.Predictions:
     """Times are in seconds, and are None unless hardware is named."""
     hardware, timeline, limit = compiled.hardware, compiled.memory, compiled.target.limit
     times = node_times(compiled.final, hardware) if hardware else {}
     step = added(times.values())
-    parts = {"step": step.total, "compute": step.compute, "exposed": step.exposed, "hidden": step.hidden}
+    parts = schema.Seconds(step=step.total, compute=step.compute, exposed=step.exposed, hidden=step.hidden)
     peak = timeline.peak
     return {
-        "hardware": hardware and hardware.name,
+        "hardware": hardware.name if hardware else None,
         "seconds": parts if hardware else None,
         "memory": {
             "peak": peak.total,
-            **peak.bytes,
+            "weights": peak.bytes["weights"],
+            "optimizer": peak.bytes["optimizer"],
+            "gradients": peak.bytes["gradients"],
+            "activations": peak.bytes["activations"],
             "limit": limit,
             "fits": peak.total <= limit if limit else None,
             **place_of(peak.node.origin.span if peak.node else None),
@@ -109,23 +112,28 @@ def too_large(compiled: Compiled) -> Error:
     )
 
 
-def _remat(compiled: Compiled, times: dict[Node, Timing]) -> dict[str, Any]:
+def _remat(compiled: Compiled, times: dict[Node, Timing]) -> schema.RematReport:
     """What the backward pass computes again, line by line, and the stretches that the compiler chose for that."""
-    lines: dict[tuple[object, ...], dict[str, Any]] = {}
+
+    def cost(nodes: list[tuple[Node, int]]) -> schema.Recomputation:
+        return {
+            "flops": sum(node.op.flops(node.types) * runs for node, runs in nodes),
+            "bytes": sum(round(sum(t.bytes for t in node.op.transfers(node.types)) * runs) for node, runs in nodes),
+            "seconds": sum(times.get(node, Timing()).total for node, _ in nodes) if compiled.hardware else None,
+        }
+
+    lines: dict[object, list[tuple[Node, int]]] = {}
     for node, runs in walk(compiled.final.nodes):
         if node.origin.phase == "recompute" and not node.op.block:
-            place = place_of(node.origin.span)
-            line = lines.setdefault(tuple(place.values()), place | {"flops": 0, "bytes": 0, "seconds": 0})
-            line["flops"] += node.op.flops(node.types) * runs
-            line["bytes"] += round(sum(transfer.bytes for transfer in node.op.transfers(node.types)) * runs)
-            line["seconds"] += times.get(node, Timing()).total
-    total = {key: sum(line[key] for line in lines.values()) for key in ("flops", "bytes", "seconds")}
-    untimed = {} if compiled.hardware else {"seconds": None}
-    chosen = [
-        {"kind": "repeat" if stretch.is_loop else "lines", **place_of(stretch.span), "last_line": stretch.last_line}
-        for stretch in compiled.recomputed
-    ]
-    return total | untimed | {"chosen": chosen, "lines": [line | untimed for line in lines.values()]}
+            lines.setdefault(tuple(place_of(node.origin.span).values()), []).append((node, runs))
+    return {
+        **cost([pair for nodes in lines.values() for pair in nodes]),
+        "chosen": [
+            {"kind": "repeat" if stretch.is_loop else "lines", **place_of(stretch.span), "last_line": stretch.last_line}
+            for stretch in compiled.recomputed
+        ],
+        "lines": [{**place_of(nodes[0][0].origin.span), **cost(nodes)} for nodes in lines.values()],
+    }
 
 
 def _as_declared(port: Port, mesh: Mesh) -> Placement:
@@ -134,20 +142,25 @@ def _as_declared(port: Port, mesh: Mesh) -> Placement:
     return Placement(port.type, Layout(tuple(pinned or found for pinned, found in zip(port.pin or dims, dims))))
 
 
-def _tensor(placement: Placement, mesh: Mesh) -> dict[str, Any]:
+def _tensor(placement: Placement, mesh: Mesh) -> schema.TensorReport:
     (dtype, shape), layout = placement
-    tensor = {"shape": list(shape), "dtype": str(dtype), "layout": str(Layout(layout.dims))}
-    return tensor | {"local_shape": list(placement.tile(mesh).shape), "pending_sum": list(layout.pending)}
+    return {
+        "shape": list(shape),
+        "dtype": str(dtype),
+        "layout": str(Layout(layout.dims)),
+        "local_shape": list(placement.tile(mesh).shape),
+        "pending_sum": list(layout.pending),
+    }
 
 
-def _describe(collective: Collective, compiled: Compiled) -> dict[str, Any]:
+def _describe(collective: Collective, compiled: Compiled) -> schema.CollectiveReport:
     origin, devices = collective.node.origin, devices_of(collective.node, compiled.final.mesh)
     crossings = compiled.hardware.crossings(collective.transfer, devices) if compiled.hardware else []
     return {
         "kind": collective.transfer.kind,
         "axes": list(collective.transfer.axes),
         "bytes": collective.bytes,
-        "ragged": isinstance(collective.node.op, RaggedAllToAll),  # then its bytes are expected at balanced routing
+        "ragged": isinstance(collective.node.op, RaggedAllToAll),
         "times": collective.times,
         "bytes_by_level": {crossing.level.name: round(crossing.bytes) for crossing in crossings},
         **place_of(origin.span),

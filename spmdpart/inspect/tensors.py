@@ -32,7 +32,7 @@ def named_tensors(plan: Plan) -> dict[str, Tensor]:
     """By dotted name. A name that is assigned several times stands for its last value."""
     graph, sites = plan.graph, plan.sites
     values = {**graph.names, **{port.name: port.value for port in graph.inputs}}
-    found = {name: _made(plan, name, value) for name, value in values.items() if value in sites.makers}
+    found = {name: _made(plan, name, value) for name, value in values.items() if value in sites.producers}
     for port in graph.outputs:
         site, position = sites.outputs[port.name]
         if port.kind == "output":
@@ -56,7 +56,7 @@ def find_tensors(plan: Plan, pattern: str) -> list[Tensor]:
 
 def tensors_by_line(plan: Plan) -> dict[tuple[str, int], list[Tensor]]:
     """For each file and line, the tensors that it names, one for each call. A library's own tensors are left out."""
-    made = [_made(plan, value.name, value) for value in plan.sites.makers if value.name]
+    made = [_made(plan, value.name, value) for value in plan.sites.producers if value.name]
     lines: dict[tuple[str, int], dict[Value, Tensor]] = {}
     for tensor in [*made, *named_tensors(plan).values()]:
         is_own = tensor.site.is_port or (tensor.site.role == "op" and tensor.site.origin.phase != "recompute")
@@ -87,7 +87,7 @@ def describe(plan: Plan, tensor: Tensor) -> dict[str, Any]:
 
 
 def _made(plan: Plan, name: str, value: Value) -> Tensor:
-    site, position = plan.sites.makers[value]
+    site, position = plan.sites.producers[value]
     return Tensor(name, value, site, plan.strategies[site].outputs[position], site.origin.span)
 
 
@@ -135,9 +135,9 @@ def _split_alike(plan: Plan, site: Site, factor: Factor, axis: str) -> Iterator[
     sites, strategies = plan.sites, plan.strategies
     rule = strategies[site].rule
     for value, dims in zip(site.uses + site.defines, [*rule.inputs, *rule.outputs]):
-        if value in sites.makers and factor in dims:
-            maker, output = sites.makers[value]
-            ends = [(maker, strategies[maker].rule.outputs[output])]
+        if value in sites.producers and factor in dims:
+            producer, output = sites.producers[value]
+            ends = [(producer, strategies[producer].rule.outputs[output])]
             ends += [(user, strategies[user].rule.inputs[position]) for user, position in sites.users.get(value, ())]
             for other, theirs in ends:
                 if axis in strategies[other].split.get(theirs[dims.index(factor)], ()):

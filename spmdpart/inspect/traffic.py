@@ -50,7 +50,7 @@ class Traffic(NamedTuple):
         return list(dict.fromkeys(filter(None, map(subject, largest))))
 
     def summary(self) -> dict[str, Any]:
-        place = place_of(self.origin.span) | {"phase": self.origin.phase}
+        place = {**place_of(self.origin.span), "phase": self.origin.phase}
         what = {"kind": self.kind, "axes": list(self.axes), "of": self.subjects}
         return what | {"total_bytes": self.bytes, "times": self.times} | place
 

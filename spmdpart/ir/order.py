@@ -1,21 +1,26 @@
 """Which nodes need which, and orders in which each follows those that it needs."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar
 
 from spmdpart.ir.graph import Node, Value
 
+T = TypeVar("T")
+
 
 def in_order(units: Iterable[tuple[int, Sequence[Node]]]) -> list[Node]:
-    """Each unit's nodes together, and as near to its wished position as their operands allow."""
+    """Each unit's nodes together, and as near to the given position as their operands allow."""
     import networkx as nx
 
-    wishes = {tuple(nodes): position for position, nodes in units}
-    makers = {value: unit for unit in wishes for node in unit for value in node.outputs}
+    positions = {tuple(nodes): position for position, nodes in units}
+    producers = {value: unit for unit in positions for node in unit for value in node.outputs}
     feeds: nx.DiGraph[tuple[Node, ...]] = nx.DiGraph()
-    feeds.add_nodes_from(wishes)
-    for unit in wishes:
-        feeds.add_edges_from((makers[v], unit) for node in unit for v in node.uses if makers.get(v, unit) is not unit)
-    return [node for unit in nx.lexicographical_topological_sort(feeds, key=wishes.__getitem__) for node in unit]
+    feeds.add_nodes_from(positions)
+    for unit in positions:
+        feeds.add_edges_from(
+            (producers[v], unit) for node in unit for v in node.uses if producers.get(v, unit) is not unit
+        )
+    return [node for unit in nx.lexicographical_topological_sort(feeds, key=positions.__getitem__) for node in unit]
 
 
 def leading_to(values: Iterable[Value], nodes: Sequence[Node]) -> list[Node]:
@@ -26,6 +31,16 @@ def leading_to(values: Iterable[Value], nodes: Sequence[Node]) -> list[Node]:
             found.append(node)
             needed.update(node.uses)
     return found[::-1]
+
+
+def closure(starts: Iterable[T], neighbours: Callable[[T], Iterable[T]]) -> set[T]:
+    """`starts` and all that can be reached from them."""
+    found, queue = set(), list(starts)
+    while queue:
+        if (item := queue.pop()) not in found:
+            found.add(item)
+            queue += neighbours(item)
+    return found
 
 
 def users_of(nodes: Iterable[Node]) -> dict[Value, list[Node]]:

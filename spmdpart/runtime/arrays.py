@@ -43,8 +43,8 @@ class Padded:
         if any(layout.spec):  # explicit axes, which cannot split what is left of a dimension
             sizes = zip(layout.spec, array.shape, self.shape)
             spec = [axes if n == m and (dim or not self.rows) else None for dim, (axes, n, m) in enumerate(sizes)]
-            layout = layout if isinstance(array, jax.core.Tracer) else array.sharding
-            array = jax.sharding.reshard(array, layout.update(spec=jax.P(*spec)))
+            placed: Any = layout if isinstance(array, jax.core.Tracer) else array.sharding
+            array = jax.sharding.reshard(array, NamedSharding(placed.mesh, jax.P(*spec)))
         logical: jax.Array = self._logical(array)
         return logical
 

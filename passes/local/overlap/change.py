@@ -1,6 +1,6 @@
 """A proposed rewrite of some nodes of one block, and applying such rewrites."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import count
@@ -8,7 +8,7 @@ from itertools import count
 from spmdpart.ir.builder import Builder
 from spmdpart.ir.graph import Graph, Node, Value, walk
 from spmdpart.ir.ops.control import Scan
-from spmdpart.ir.order import in_order, users_of
+from spmdpart.ir.order import closure, in_order, users_of
 from spmdpart.ir.rewrite import Rewriter
 from spmdpart.ir.types import Shape
 
@@ -25,7 +25,7 @@ class Scope:
         return users_of(self.nodes)
 
     @cached_property
-    def makers(self) -> dict[Value, Node]:
+    def producers(self) -> dict[Value, Node]:
         return {value: node for node in self.nodes for value in node.outputs}
 
     @cached_property
@@ -48,24 +48,15 @@ class Scope:
         return [user for value in node.outputs for user in self.users.get(value, ())]
 
     def descendants(self, nodes: Iterable[Node]) -> set[Node]:
-        return _closure(nodes, self.readers)
+        return closure(nodes, self.readers)
 
     def ancestors(self, nodes: Iterable[Node]) -> set[Node]:
-        return _closure(nodes, lambda node: (self.makers[value] for value in node.uses if value in self.makers))
+        return closure(nodes, lambda node: (self.producers[value] for value in node.uses if value in self.producers))
 
     def can_run_together(self, nodes: Sequence[Node], units: Mapping[Node, Sequence[Node]]) -> bool:
         """Whether no path leaves `nodes` and comes back, when the nodes of each of `units` run together too."""
         outside = {reader for node in nodes for reader in self.readers(node)}.difference(nodes)
-        return _closure(outside, lambda node: [*units.get(node, ()), *self.readers(node)]).isdisjoint(nodes)
-
-
-def _closure(nodes: Iterable[Node], neighbours: Callable[[Node], Iterable[Node]]) -> set[Node]:
-    found, queue = set(), list(nodes)
-    while queue:
-        if (node := queue.pop()) not in found:
-            found.add(node)
-            queue += neighbours(node)
-    return found
+        return closure(outside, lambda node: [*units.get(node, ()), *self.readers(node)]).isdisjoint(nodes)
 
 
 class Change:

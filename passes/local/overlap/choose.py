@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 
 from spmdpart.ir.graph import Graph, Node, Port, Value
+from spmdpart.ir.order import closure
 from spmdpart.ir.rows import Packing, packed_values
 from spmdpart.machine.hardware import Hardware
 from spmdpart.machine.memory import Timeline
@@ -73,11 +74,7 @@ def _fastest(
     """The best of `changes`, if it beats leaving their nodes alone. Those are timed as a program of their own."""
     nodes = {*changes[0].nodes, *changes[0].replaces}
     results = [value for value in scope.needed_beyond(nodes) if value not in packed]
-    queue = [value for node in nodes for value in node.inputs]
-    while queue:
-        if (value := queue.pop()) in packed and scope.makers[value] not in nodes:
-            nodes.add(scope.makers[value])
-            queue += scope.makers[value].inputs
+    nodes = closure(nodes, lambda node: (scope.producers[value] for value in node.inputs if value in packed))
     outputs = tuple(Port(str(number), "output", value, value.type) for number, value in enumerate(results))
     part = Graph(graph.mesh, (), tuple(scope.ordered(nodes)), outputs)
 

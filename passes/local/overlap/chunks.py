@@ -48,7 +48,7 @@ def _exchange_from(scope: Scope, start: Node, packed: Mapping[Value, Packing]) -
         return None
     (sent,), (arrived,), dim = start.inputs, start.outputs, start.outputs[0].rank - 2
     if isinstance(start.op, AllToAll):
-        is_routed = sent in scope.makers and isinstance(scope.makers[sent].op, Dispatch)
+        is_routed = sent in scope.producers and isinstance(scope.producers[sent].op, Dispatch)
         if not is_routed or dim in (start.op.split, start.op.concat):
             return None
     elif not any(user.outputs[0] in packed and user.inputs[0] is arrived for user in scope.users.get(arrived, ())):
@@ -106,7 +106,7 @@ def _closed(
         return None
     returned = scope.descendants([end])
     for node in scope.ordered(following - preceding - returned):
-        others = [scope.makers[v] for v in node.inputs if v in scope.makers and scope.makers[v] not in nodes]
+        others = [scope.producers[v] for v in node.inputs if v in scope.producers and scope.producers[v] not in nodes]
         if any(v in packed and v in dims for v in node.inputs) and following.isdisjoint(others) and _passes(node, dims):
             nodes.append(node)
     return Exchange(
@@ -175,7 +175,7 @@ class _Chunk:
 
     def operand(self, value: Value, dim: int | None) -> Value:
         if dim is not None and value not in self.made and value in self.change.packed:
-            self.run(self.change.scope.makers[value], {value: dim}, self.overlap)
+            self.run(self.change.scope.producers[value], {value: dim}, self.overlap)
         if value in self.made or dim is None:
             return self.made.get(value) or self.applier(value)
         b, runs, count = self.applier.b, self.change.runs_in(value), self.change.count

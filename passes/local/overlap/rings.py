@@ -35,10 +35,10 @@ from spmdpart.passes.local.overlap.ring_work import (
 def ring_changes(scope: Scope, crowded: Collection[Value]) -> Iterator[tuple[Change, bool]]:
     """Each possible ring, and whether memory needs it: one of `crowded` would then never be made."""
     for node in scope.nodes:
-        maker = scope.makers.get(node.inputs[0]) if node.inputs else None
-        if isinstance(node.op, ReduceScatter) and maker and isinstance(maker.op, Einsum):
+        producer = scope.producers.get(node.inputs[0]) if node.inputs else None
+        if isinstance(node.op, ReduceScatter) and producer and isinstance(producer.op, Einsum):
             if scope.only_user(node.inputs[0]):
-                yield SumRing([maker, node]), node.inputs[0] in crowded
+                yield SumRing([producer, node]), node.inputs[0] in crowded
         elif isinstance(node.op, AllGather):
             yield from _gather_rings(scope, node, node.outputs[0] in crowded)
 
@@ -63,7 +63,7 @@ def _gather_rings(scope: Scope, gather: Node, is_crowded: bool) -> Iterator[tupl
         elif node in readers or node.op.block or node.op.flops(node.types):
             break
     others = {value for user in together for value in user.inputs} - {node.outputs[0] for node in gathers}
-    if scope.ancestors(scope.makers[value] for value in others if value in scope.makers).isdisjoint(gathers):
+    if scope.ancestors(scope.producers[value] for value in others if value in scope.producers).isdisjoint(gathers):
         assembles = together != readers or is_result
         yield GatherRing(gathers, together, _scatters_of(scope, together[0]), assembles), False
 
@@ -75,7 +75,7 @@ def _gathers_of(scope: Scope, user: Node, gather: Node) -> list[Node]:
     if not (isinstance(user.op, Attending) and isinstance(gather.op, AllGather) and gather.op.dim == 1):
         return []
     q, k, v, *limits = user.inputs
-    twin = scope.makers.get(v)
+    twin = scope.producers.get(v)
     is_pair = k is gather.outputs[0] and twin and twin.op == gather.op and {k, v}.isdisjoint([q, *limits])
     return list(dict.fromkeys([gather, twin])) if is_pair and twin else []
 
@@ -84,7 +84,7 @@ def _scatters_of(scope: Scope, user: Node) -> list[Node]:
     """For attention's gradient, the ReduceScatters that take the keys' and values' gradients back to their owners."""
     if not isinstance(user.op, AttentionGrad):
         return []
-    gather, found = scope.makers[user.inputs[1]].op, [scope.only_user(value) for value in user.outputs[1:]]
+    gather, found = scope.producers[user.inputs[1]].op, [scope.only_user(value) for value in user.outputs[1:]]
     assert isinstance(gather, AllGather)
     scatters = [node for node in found if node and node.op == ReduceScatter(gather.group, 1)]
     return scatters if len(scatters) == 2 else []

@@ -9,9 +9,11 @@ from rich.segment import Segment, Segments
 
 from spmdpart.base.units import format_bytes, format_seconds, plural
 from spmdpart.cli.views.console import one_line, table
+from spmdpart.inspect.schema import RecomputedStretch, Report
+from spmdpart.machine.memory import KINDS
 
 
-def prediction_lines(report: dict[str, Any]) -> list[str]:
+def prediction_lines(report: Report) -> list[str]:
     """What to say of a report's predictions, if it was made for some hardware or memory limit."""
     predicted, lines = report["predicted"], []
     seconds, memory, remat = predicted["seconds"], predicted["memory"], predicted["remat"]
@@ -24,19 +26,18 @@ def prediction_lines(report: dict[str, Any]) -> list[str]:
         behind = f" ({hidden} more is hidden)" if seconds["hidden"] else ""
         lines.append(f"Predicted on {predicted['hardware']}: {step} = {compute} compute + {exposed} network{behind}.")
     if memory["limit"]:
-        kinds = [kind for kind in ("weights", "optimizer", "gradients", "activations") if memory[kind]]
-        parts = ", ".join(f"{kind} {format_bytes(memory[kind])}" for kind in kinds)
+        parts = ", ".join(f"{kind} {format_bytes(memory[kind])}" for kind in KINDS if memory[kind])
         verdict = f"{'within' if memory['fits'] else 'OVER'} the limit of {format_bytes(memory['limit'])}"
         lines.append(f"Predicted peak memory: {format_bytes(memory['peak'])}, {verdict} ({parts}).")
     if remat["chosen"]:
         share = remat["flops"] / max(report["flops_per_device"], 1)
-        time = f", and a predicted {format_seconds(remat['seconds'])}" if seconds else ""
+        time = f", and a predicted {format_seconds(remat['seconds'])}" if remat["seconds"] is not None else ""
         lines.append(f"Recomputed to fit: {', '.join(dict.fromkeys(map(_stretch, remat['chosen'])))}.")
         lines.append(f"That takes {share:.0%} of the FLOPs, {format_bytes(remat['bytes'])} of traffic{time}.")
     return list(map(one_line, lines))
 
 
-def _stretch(chosen: dict[str, Any]) -> str:
+def _stretch(chosen: RecomputedStretch) -> str:
     if chosen["kind"] == "repeat":
         return f"the repeat on line {chosen['line']}"
     return (

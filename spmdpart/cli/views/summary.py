@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any
 
 from rich.console import Group, RenderableType
 from rich.text import Text
@@ -12,13 +11,14 @@ from spmdpart.cli.views.console import COLLECTIVE, PHASES, cropped, table
 from spmdpart.cli.views.plans import prediction_lines
 from spmdpart.compiler.compile import Compiled
 from spmdpart.inspect.report import collectives
+from spmdpart.inspect.schema import Report
 from spmdpart.inspect.traffic import Traffic, grouped
 from spmdpart.ir.layout import Mesh
 
 MOST_ROWS = 14
 
 
-def traffic_line(report: dict[str, Any]) -> str:
+def traffic_line(report: Report) -> str:
     counts: Counter[str] = Counter()
     for collective in report["collectives"]:
         counts[collective["kind"]] += collective["times"]
@@ -31,7 +31,7 @@ def traffic_line(report: dict[str, Any]) -> str:
     return f"Each device receives at most {size}: {kinds}."
 
 
-def summary(compiled: Compiled, report: dict[str, Any]) -> RenderableType:
+def summary(compiled: Compiled, report: Report) -> RenderableType:
     """Collectives of one kind, line and phase share a row. The rows add up to the total."""
     moved = grouped(collectives(compiled))
     facts = [*_counts(report), *prediction_lines(report)]
@@ -62,7 +62,7 @@ def _table(moved: list[Traffic]) -> RenderableType:
     return rows
 
 
-def _counts(report: dict[str, Any]) -> Iterator[str]:
+def _counts(report: Report) -> Iterator[str]:
     devices, weights = plural(Mesh.of(report["mesh"]).devices, "device"), plural(report["parameters"], "weight")
     held, work = format_bytes(report["parameter_bytes_per_device"]), format_flops(report["flops_per_device"])
     yield f"Counted exactly, for {devices} and {weights}:"

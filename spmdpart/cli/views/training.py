@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from statistics import fmean, median
-from typing import Any
 
 from rich.console import Console, RenderableType
 from rich.live import Live
@@ -15,8 +14,8 @@ from rich.table import Table
 from rich.text import Text
 
 from spmdpart.cli.views.console import EIGHTHS
+from spmdpart.train.log import Entry
 
-Entry = dict[str, Any]
 CURVE_HEIGHT = 6
 WIDEST = 72
 PLAIN_LINES = 20

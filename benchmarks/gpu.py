@@ -238,8 +238,8 @@ def time_jax(case, repeats):
     if is_layer:
         even = draw({"rows": (case.E, case.T * case.K // case.E, case.M)})
         row("balanced matmuls alone", *jitted(network), values=even | {n: values[n] for n in ("gate", "up", "down")})
-    is_right = row("spmdpart, default", *ours(case, False), values=values, wanted=wanted)
-    is_right &= row("spmdpart, fused kernels", *ours(case, True), values=values, wanted=wanted)
+    is_right = row("spmdpart, plain XLA", *ours(case, False), values=values, wanted=wanted)
+    is_right &= row("spmdpart", *ours(case, True), values=values, wanted=wanted)
     for name, *steps in peers(case):
         row(name, *steps, values=values, wanted=wanted)
     return is_right

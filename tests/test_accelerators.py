@@ -91,7 +91,7 @@ def assert_near(actual, wanted, tolerance):
 
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_every_example_lowers_for_cuda_and_tpu_without_pallas(name, monkeypatch):
-    monkeypatch.delenv(FUSED_KERNELS, raising=False)
+    monkeypatch.setenv(FUSED_KERNELS, "0")
     model = with_loss(name)
     assert "pallas" not in model.emit()
     for platform in DEVICES:
@@ -123,6 +123,13 @@ def test_an_accelerators_blocks_and_tiles_give_the_values_of_a_cpus(monkeypatch)
     model = spmdpart.compile(text, grad="loss")
     wanted = model(**(values := sample(model)))
     assert_close(run_as_hopper(monkeypatch, text, values, {"on_cpu": lambda: False}, grad="loss")[0], wanted)
+
+
+def test_the_fused_kernels_are_the_default_where_jax_has_a_gpu_plugin(monkeypatch, tmp_path):
+    (tmp_path / "jax_plugins").mkdir()
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delenv(FUSED_KERNELS, raising=False)
+    assert "fused_attention(" in spmdpart.compile("input x: bf16[64, 2, 64]\noutput y = attention(x, x, x)").emit()
 
 
 def test_a_wrong_switch_is_refused(monkeypatch):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 import os
 from collections.abc import Callable, Mapping
 from functools import cache
@@ -73,7 +74,8 @@ def target_of(options: Options) -> Target:
     hardware, memory, state = options.get("hardware"), options.get("memory"), options.get("optimizer_state")
     if state is not None and not (type(state) is int and state >= 0):
         raise Error(f"the optimiser's state must be a count, not {state!r}", help="Adam keeps 2, and Adafactor 0")
-    if (switch := os.environ.get(FUSED_KERNELS) or "0") not in ("0", "1"):
+    has_gpu_plugin = importlib.util.find_spec("jax_plugins") is not None  # asking JAX for its devices would start it
+    if (switch := os.environ.get(FUSED_KERNELS) or str(int(has_gpu_plugin))) not in ("0", "1"):
         raise Error(f"{FUSED_KERNELS} is {switch!r}", help="set it to 1 for the fused GPU kernels, or to 0")
     target = Target(
         hardware=None if hardware is None else load_hardware(hardware),

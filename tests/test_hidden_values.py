@@ -22,8 +22,6 @@ HIDDEN = {
     "causal=true, q_offset=100 - T": np.s_[100:],
     "causal=true, q_offset=S - T, window=40": np.s_[:500],
     "mask=arange(S) % 3 > 0": np.s_[::3],
-    "causal=true, kv_lengths=100, mask=arange(S) > 2": np.s_[100:],
-    "causal=true, q_offset=100 - T, mask=arange(S) > 200": np.s_[100:],
     "segments=[zeros([T], i32), arange(S) % 2]": np.s_[1::2],
 }
 
@@ -36,6 +34,18 @@ def test_keys_and_values_that_no_query_sees_reach_neither_result_nor_gradient(op
     wanted = model(**(values := sample(model)))
     values["k"][:, HIDDEN[options]], values["v"][:, HIDDEN[options]] = np.inf, np.nan
     assert_close(model(**values), wanted)
+
+
+@pytest.mark.parametrize("devices", [1, 7])
+@pytest.mark.parametrize("limit", ["kv_lengths=100", "q_offset=100 - T"])
+def test_a_query_that_sees_no_key_takes_nan_in_the_end_of_a_cache_for_zero(limit, devices):
+    text = ATTENTION.replace("OPTIONS", f"causal=true, {limit}, mask=arange(S) > 200")
+    model = spmdpart.compile(text, mesh={"d": devices}, consts={"T": 6}, grad="loss")
+    values = sample(model)
+    values["k"][:, 100:], values["v"][:, 100:] = np.inf, np.nan
+    results, mean = model(**values), values["v"][:, :100].sum(1, keepdims=True) / 600
+    assert_close(results, {"y": np.broadcast_to(mean, (1, 6, 2, 4))})
+    assert all(np.isfinite(x).all() for x in results.values())
 
 
 @pytest.mark.parametrize("devices", [1, 4])

@@ -157,12 +157,14 @@ def test_damage_to_any_file_of_a_checkpoint_is_an_error_or_changes_nothing(comma
     wanted, errors = np.load(out / "w.npz")["w"], ""
     for file in sorted(path for path in (out / "checkpoints" / "4").rglob("*") if path.is_file()):
         whole = file.read_bytes()
-        file.write_bytes(whole[: len(whole) // 2] + bytes(64) + whole[len(whole) // 2 + 64 :])
-        if (weights := exported(command, out, tmp_path / "w.npz")) is None:
-            errors += (error := capsys.readouterr().err)
-            assert error.startswith("error: cannot read") and "Traceback" not in error
-        else:
-            np.testing.assert_array_equal(weights, wanted)
+        # Arrays lie in a data file in no fixed order, so one place could miss the weights.
+        for start in range(500, len(whole), 1000) if len(whole) > 4000 else [len(whole) // 2]:
+            file.write_bytes(whole[:start] + bytes(64) + whole[start + 64 :])
+            if (weights := exported(command, out, tmp_path / "w.npz")) is None:
+                errors += (error := capsys.readouterr().err)
+                assert error.startswith("error: cannot read") and "Traceback" not in error
+            else:
+                np.testing.assert_array_equal(weights, wanted)
         file.write_bytes(whole)
     assert "does not match its checksum" in errors
 

@@ -44,9 +44,9 @@ def attention(
     masks = [] if segments is None else [_same_segment(b, scores, segments)]
     if mask:
         visible = reduce(lambda x, y: b.apply("and", x, y), masks, _heads_after_queries(b, scores, mask))
-        is_cache = q_offset is not None or kv_lengths is not None
-        filled = b.reduce("max", stop, [1], keepdims=True) if is_cache else scores[3]
-        q, first, stop, visible = _open_blind_queries(b, q, first, stop, visible, scores[3], filled)
+        if q_offset is not None or kv_lengths is not None:
+            k, v = (_finite_past(b, x, stop) for x in (k, v))
+        q, first, stop, visible = _open_blind_queries(b, q, first, stop, visible, scores[3])
         masks = [visible]
     op = Attention(max(q.shape[3], 1) ** -0.5 if scale is None else float(scale), has_mask=bool(masks))
     return b.reshape(b.add(op, q, k, v, first, stop, *masks)[0], result_shape)
@@ -113,10 +113,17 @@ def _heads_after_queries(b: Draft, scores: Shape, mask: Value) -> Value:
     return b.transpose(with_rank(b, mask, 4), (0, 2, 1, 3))
 
 
+def _finite_past(b: Draft, x: Value, stop: Value) -> Value:
+    """Zeros for NaN and inf in the unfilled end of a cache, which a query that sees no key would average."""
+    filled = b.reshape(b.reduce("max", stop, [1]), (stop.shape[0], 1, 1, 1))
+    is_filled = b.apply("lt", b.positions((1, x.shape[1], 1, 1), 1), filled)
+    return b.where(b.apply("or", is_filled, b.apply("lt", b.apply("abs", x), math.inf)), x, 0)
+
+
 def _open_blind_queries(
-    b: Draft, q: Value, first: Value, stop: Value, visible: Value, keys: int, filled: Value | int
+    b: Draft, q: Value, first: Value, stop: Value, visible: Value, keys: int
 ) -> tuple[Value, Value, Value, Value]:
-    """In JAX, a query that sees no key averages the values. So does a query of zeros that sees the `filled` keys."""
+    """In JAX, a query that sees no key averages all the values. So does a query of zeros that sees every key."""
     is_limited = (b.constant_of(first), b.constant_of(stop)) != (0, keys)
     if is_limited:
         key = b.positions((1, 1, 1, keys), 3)
@@ -125,7 +132,7 @@ def _open_blind_queries(
     is_blind = b.apply("not", any_(b, visible, (3,), keepdims=True))
     if is_limited:
         has_blind_head = any_(b, is_blind, (2, 3))
-        first, stop = b.where(has_blind_head, 0, first), b.where(has_blind_head, filled, stop)
+        first, stop = b.where(has_blind_head, 0, first), b.where(has_blind_head, keys, stop)
     return b.where(is_blind, 0, q), first, stop, b.apply("or", visible, is_blind)
 
 

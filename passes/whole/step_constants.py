@@ -12,6 +12,7 @@ from spmdpart.ir.ops.indexing import Indexed, ScatterAdd
 from spmdpart.ir.ops.rearrange import Rearrange
 from spmdpart.ir.ops.reduce import Cumsum, Reduce
 from spmdpart.ir.ops.shape import Broadcast, Reshape
+from spmdpart.ir.order import closure
 from spmdpart.ir.rewrite import Rewriter
 from spmdpart.ir.types import BOOL, I32
 from spmdpart.passes.whole.batch_statistics import BatchStatistics, summed_entries
@@ -201,23 +202,19 @@ class _Copier(Rewriter):
 
     def _indices(self, graph: Graph) -> set[Value]:
         """The arithmetic that ends in an index into the batch, or in state that passes from batch to batch."""
-        queue = [port.value for port in graph.outputs if port.name in self.statistics.sequential]
+        ends = [port.value for port in graph.outputs if port.name in self.statistics.sequential]
         for node, _ in walk(graph.nodes):
             for twin in self.pairing.twins.get(node, ()):
                 if isinstance(node.op, Indexed):
                     indexed = (n.outputs[0] if isinstance(node.op, ScatterAdd) else n.inputs[0] for n in (node, twin))
                     if len({x.shape for x in indexed}) > 1:
-                        queue += [x for x in node.inputs[1:] if x.dtype is I32]
-        found = set()
-        while queue:
-            value = queue.pop()
+                        ends += [x for x in node.inputs[1:] if x.dtype is I32]
+
+        def is_arithmetic(value: Value) -> bool:
             producer = graph.producers.get(value)
-            if value in found or producer is None or self._is_statistic(value):
-                continue
-            if isinstance(producer.op, _ARITHMETIC | Indexed):
-                found.add(value)
-                queue += producer.inputs
-        return found
+            return bool(producer and isinstance(producer.op, _ARITHMETIC | Indexed) and not self._is_statistic(value))
+
+        return closure(filter(is_arithmetic, ends), lambda x: filter(is_arithmetic, graph.producers[x].inputs))
 
 
 def _sums(node: Node) -> bool:

@@ -30,6 +30,7 @@ from spmdpart.ir.ops.indexing import Gather, Scatter, ScatterAdd
 from spmdpart.ir.ops.rearrange import Rearrange
 from spmdpart.ir.ops.routing import Routed
 from spmdpart.ir.ops.shape import Broadcast, Reshape, Transpose
+from spmdpart.ir.order import closure
 from spmdpart.ir.rewrite import Rewriter
 from spmdpart.ir.types import BOOL, I32, TensorType
 from spmdpart.machine.target import Target
@@ -143,10 +144,7 @@ def _numbers(node: Node) -> Sequence[Value]:
 
 
 def _upstream(value: Value, sources: Mapping[Value, Sequence[Value]]) -> set[Value]:
-    found, last = {value}, {value}
-    while last := {source for x in last for source in sources.get(x, ())} - found:
-        found |= last
-    return found
+    return closure([value], lambda x: sources.get(x, ()))
 
 
 class _Watcher(Rewriter):

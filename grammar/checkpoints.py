@@ -3,14 +3,15 @@
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from operator import add, mul, sub
+from operator import mul
 from typing import NamedTuple
 
 from spmdpart.base import Error, Source
 from spmdpart.grammar.draft import Config, Draft, Repeat
 from spmdpart.grammar.values import Tensor, expected, is_integer, leaves, strong
 from spmdpart.ir import I32, TensorType, Value
-from spmdpart.ir.ops import Constant, Elementwise
+from spmdpart.ir.op import PRODUCT
+from spmdpart.ir.ops import Constant
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,12 +94,13 @@ def _affine(b: Draft, value: Value, loops: Sequence[Repeat]) -> list[int] | None
     counted, op = [int(value is loop.counter) for loop in loops], b.op_of(value)
     if any(counted) or isinstance(op, Constant):
         return [int(b.constant_of(value) or 0), *counted]
-    if not (isinstance(op, Elementwise) and op.name in ("add", "sub", "mul")):
+    if not (op and op.is_entrywise and (op.signs or op.powers == PRODUCT)):
         return None
-    x, y = (_affine(b, operand, loops) for operand in b.producers[value].inputs)
-    if not (x and y):
+    operands = list(filter(None, (_affine(b, operand, loops) for operand in b.producers[value].inputs)))
+    if len(operands) < len(b.producers[value].inputs):
         return None
-    if op.name != "mul":
-        return list(map(add if op.name == "add" else sub, x, y))
+    if op.signs:
+        return [sum(map(mul, op.signs, terms)) for terms in zip(*operands)]
+    x, y = operands
     factor, terms = (y, x) if any(x[1:]) else (x, y)
     return None if any(factor[1:]) else [factor[0] * term for term in terms]

@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 import spmdpart
+from spmdpart.inspect.answers import explain
 from spmdpart.ir import Group, Layout, edited, walk
 from spmdpart.ir.ops.collectives import AllReduce
 from spmdpart.ir.rewrite import Rewriter
@@ -114,3 +115,19 @@ def test_a_tile_whose_axes_stand_on_the_wrong_dimensions_is_rejected():
     exp.outputs[0].placement = graph.outputs[0].placement
     with pytest.raises(AssertionError, match="layouts disagree"):
         verify(graph)
+
+
+def test_a_compiled_program_and_its_source_graph_never_change():
+    def snapshot(*graphs):
+        values = [x for graph in graphs for node, _ in walk(graph.nodes) for x in node.inputs + node.outputs]
+        return [(x.type, x.name, x.packing, x.placement) for x in values]
+
+    model = spmdpart.load("pangu", grad="loss", hardware="h100", mesh={"stage": 2, "expert": 2}, consts={"remat": True})
+    program = snapshot(model.program.graph)
+    compiled = model.compiled
+    graphs = compiled.elaborated, compiled.plan.graph, compiled.partitioned, compiled.final
+    before = snapshot(*graphs)
+    model.emit(), explain(compiled, top=1)
+    assert snapshot(*graphs) == before and snapshot(model.program.graph) == program
+    with pytest.raises(TypeError):
+        compiled.plan.strategies[compiled.plan.sites.all[0]] = None

@@ -7,10 +7,11 @@ number of ways to combine them. A small graph gets a last round with all axes fr
 """
 
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from operator import attrgetter
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -41,8 +42,8 @@ class Plan:
 
     graph: Graph
     sites: Sites
-    strategies: dict[Site, Strategy]
-    reach: dict[str, Reach]
+    strategies: Mapping[Site, Strategy]
+    reach: Mapping[str, Reach]
     objective: Objective
 
     def layout(self, value: Value) -> Layout | None:
@@ -69,7 +70,8 @@ class Planner:
         hints = {axis: reach(sites, axis, sites.all) for axis in mesh.axes if mesh.size([axis]) > 1}
         self.axes = sorted((axis for axis in hints if hints[axis] or objective.explores), key=lambda a: -mesh.size([a]))
         self.options = Options(graph, sites, hints, objective)
-        self.plan = Plan(graph, sites, {site: self.options.unsplit(site) for site in sites.all}, hints, objective)
+        self.strategies = {site: self.options.unsplit(site) for site in sites.all}
+        self.plan = Plan(graph, sites, MappingProxyType(self.strategies), MappingProxyType(hints), objective)
         self.reshard_costs = cache(self._reshard_costs)
         self.agreeing = in_rounds(sites.all)
         self.is_cut = len(sites.all) > MOST_UNCUT
@@ -103,7 +105,7 @@ class Planner:
 
     def place(self, axes: Axes, is_new: bool = False) -> bool:
         """Choose afresh where `axes` go at every site, and say whether that gained enough to go on."""
-        sites, strategies = self.plan.sites.all, self.plan.strategies
+        sites, strategies = self.plan.sites.all, self.strategies
         has_gained = False
         menus = {site: self.options.menu(site, strategies[site], axes, is_new) for site in sites}
         undecided = {site for site in sites if is_new and len(menus[site].strategies) > 1}
@@ -117,7 +119,7 @@ class Planner:
 
     def solve_window(self, menus: dict[Site, Menu], undecided: set[Site]) -> bool:
         """Sites outside the window keep their strategies, and those that have none yet are ignored."""
-        sites, strategies = self.plan.sites, self.plan.strategies
+        sites, strategies = self.plan.sites, self.strategies
         numbers = {site: number for number, site in enumerate(menus)}
         costs = [
             menu.costs - 1e-3 * np.array([s is strategies[site] for s in menu.strategies])

@@ -10,7 +10,7 @@ from weakref import WeakValueDictionary
 
 from spmdpart.ir import Dims, Factor, Graph, Node, Op, Origin, Pin, Port, Rule, TensorType, Value, Values
 from spmdpart.ir.op import Nested
-from spmdpart.ir.ops import Cast, EnterStage, Pick, Rearrange, Reshape, Scan, Shard, Transpose
+from spmdpart.ir.ops import Pick, Scan, Shard
 
 Role = Literal["op", "input", "param", "state", "output", "carry", "slice", "stack"]
 
@@ -133,7 +133,7 @@ class Sites:
         for site in reversed(self.all):
             if site.role == "slice":
                 counts[site.uses[0]] += site.times // site.uses[0].shape[0]
-            elif isinstance(site.signature.op, Cast | EnterStage | Rearrange | Reshape | Transpose):
+            elif site.signature.op and site.signature.op.is_copy:
                 counts[site.uses[0]] += counts[site.defines[0]]
         return counts
 

@@ -6,8 +6,19 @@ from dataclasses import replace
 
 from spmdpart.ir import Backend, Block, Graph, Node, TensorType, Value, edited, walk
 from spmdpart.ir.kernel_sizes import TILE_ROWS, Batch, batch_of
-from spmdpart.ir.ops import BlockOp, BlockRows, BlockTiles, Cast, Einsum, Grouped, RowLoop
-from spmdpart.ir.ops.packed import Usage, has_grouped_matmul, usage
+from spmdpart.ir.ops import BlockRows, BlockTiles, Cast, Einsum, RowLoop
+from spmdpart.ir.ops.packed import (
+    BlockAdd,
+    BlockAddProduct,
+    BlockDispatch,
+    BlockMask,
+    BlockMatmul,
+    BlockSlice,
+    Grouped,
+    Usage,
+    has_grouped_matmul,
+    usage,
+)
 from spmdpart.passes.prune import live_nodes
 
 
@@ -29,7 +40,11 @@ def _in_plain_batches(loop: RowLoop, choices: int, stacked: Container[Value]) ->
     """A dense batch reads all experts' weights as they are, but XLA first copies those of one layer from a stack."""
     batch = batch_of(choices, loop.rows, loop.experts, is_grouped=False)
     body = _resized(loop.body, batch)
-    views = [node for node in body.nodes if batch.is_dense and _is(node, "slice") and node.inputs[0] not in stacked]
+    views = [
+        node
+        for node in body.nodes
+        if batch.is_dense and isinstance(node.op, BlockSlice) and node.inputs[0] not in stacked
+    ]
     nodes = tuple(node.with_op(is_view=True) if node in views else node for node in body.nodes)
     return replace(loop, body=replace(body, nodes=nodes), batch=batch)
 
@@ -57,24 +72,24 @@ def _with_grouped_matmuls(loop: RowLoop, choices: int, backend: Backend) -> RowL
     body, used, producers = _resized(loop.body, batch), usage(batch, loop.rows, loop.experts), dict[Value, Node]()
     for node in body.nodes:
         node = replace(node, inputs=tuple(_without_needless_mask(value, producers) for value in node.inputs))
-        if _is(node, "dispatch"):  # with zeros in the unused rows, so that a weight's gradient needs no masked copy
+        if isinstance(
+            node.op, BlockDispatch
+        ):  # with zeros in the unused rows, so that a weight's gradient needs no masked copy
             node = node.with_op(options=(True,))
         grouped = _matmul(node, producers, backend, used) or _product(node, producers, backend, used)
         producers |= dict.fromkeys(node.outputs, grouped or node)
     nodes = live_nodes(list(dict.fromkeys(producers.values())), set(body.outputs))
-    if any(_is(node, "matmul") for node in nodes) and all(_fits_tiles(node, loop.experts) for node in nodes):
+    if any(isinstance(node.op, BlockMatmul) for node in nodes) and all(
+        _fits_tiles(node, loop.experts) for node in nodes
+    ):
         return replace(loop, body=replace(body, nodes=nodes), batch=batch, grouped=backend)
     return None
 
 
-def _is(node: Node | None, kind: str) -> bool:
-    return node is not None and isinstance(node.op, BlockOp) and node.op.kind == kind
-
-
 def _without_needless_mask(value: Value, producers: Mapping[Value, Node]) -> Value:
-    if _is(producers.get(value), "mask") and _is(producers.get(rows := producers[value].inputs[0]), "dispatch"):
-        return rows
-    return value
+    mask = producers.get(value)
+    source = producers.get(mask.inputs[0]) if mask and isinstance(mask.op, BlockMask) else None
+    return source.outputs[0] if source and isinstance(source.op, BlockDispatch) else value
 
 
 def _width(einsum: Einsum, node: Node, letters: set[str]) -> int:
@@ -102,10 +117,12 @@ def _swapped(einsum: Einsum, node: Node) -> tuple[Einsum, Node]:
     return einsum, replace(node, op=einsum, inputs=node.inputs[::-1])
 
 
-def _grouped(kind: str, einsum: Node, operands: Mapping[str, Value], result: Node, used: Usage, *shares: float) -> Node:
+def _grouped(
+    kind: type[Grouped], einsum: Node, operands: Mapping[str, Value], result: Node, used: Usage, *shares: float
+) -> Node:
     assert isinstance(einsum.op, Einsum)
     options, work = (einsum.op.spec, einsum.op.dtype.numpy_name), round(einsum.flops * used.tiles)
-    op = Grouped(kind, result.outputs[0].type, tuple(operands), options, work=work, shares=shares)
+    op = kind(result.outputs[0].type, tuple(operands), options, work=work, shares=shares)
     return replace(result, op=op, inputs=tuple(operands.values()))
 
 
@@ -117,19 +134,19 @@ def _matmul(node: Node, producers: Mapping[Value, Node], backend: Backend, used:
         producer = producers.get(weights)
         if producer and isinstance(producer.op, Cast):  # the kernel converts weights to the dtype of the rows
             producer = producers.get(producer.inputs[0])
-        if not (producer and _is(producer, "slice") and letters and _is_one_tile(einsum, way, letters[0])):
+        if not (producer and isinstance(producer.op, BlockSlice) and letters and _is_one_tile(einsum, way, letters[0])):
             continue
         if has_grouped_matmul(backend, rows.dtype, (_width(einsum, way, kind) for kind in letters[1:])):
             whole = producer.inputs[0]
             converted = 0 if whole.dtype is rows.dtype else whole.type.size * rows.dtype.itemsize
             shares = used.tiles, 1 if converted else used.experts, used.tiles
-            grouped = _grouped("matmul", way, {"rows": rows, "whole": whole}, node, used, *shares)
+            grouped = _grouped(BlockMatmul, way, {"rows": rows, "whole": whole}, node, used, *shares)
             return grouped.with_op(staged=converted)
     return None
 
 
 def _product(node: Node, producers: Mapping[Value, Node], backend: Backend, used: Usage) -> Node | None:
-    producer = producers.get(node.inputs[1]) if _is(node, "add") else None
+    producer = producers.get(node.inputs[1]) if isinstance(node.op, BlockAdd) else None
     if not (producer and isinstance(producer.op, Einsum)):
         return None
     # With the result's rows from the left operand, nothing needs transposing.
@@ -139,15 +156,15 @@ def _product(node: Node, producers: Mapping[Value, Node], backend: Backend, used
         (left, right), widths = producer.inputs, [_width(einsum, producer, kind) for kind in letters[::2]]
         if has_grouped_matmul(backend, left.dtype, widths) and (backend != "hopper" or widths[0] >= TILE_ROWS):
             operands = {"total": node.inputs[0], "left": left, "right": right}
-            return _grouped("add_product", producer, operands, node, used, 0, used.tiles, used.tiles, 1)
+            return _grouped(BlockAddProduct, producer, operands, node, used, 0, used.tiles, used.tiles, 1)
     return None
 
 
 def _fits_tiles(node: Node, experts: int) -> bool:
     """What is left of an expert's tensors is copied for each tile, and so must be no larger than a tile of rows."""
-    if not (_is(node, "slice") or _is(node, "add")):
+    if not isinstance(node.op, BlockSlice | BlockAdd):
         return True
-    part = node.outputs[0] if _is(node, "slice") else node.inputs[1]
+    part = node.outputs[0] if isinstance(node.op, BlockSlice) else node.inputs[1]
     sizes = [size for size in part.shape if not isinstance(size, BlockTiles)]
     is_small = math.prod(sizes) <= TILE_ROWS * max(sizes, default=1)
     return len(sizes) == part.rank or (is_small and experts > 1)  # a lone expert's dimension is taken to broadcast

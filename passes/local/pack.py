@@ -8,17 +8,16 @@ from spmdpart.ir import Block, Builder, Graph, Node, Origin, TensorType, Value, 
 from spmdpart.ir.kernel_sizes import CPU_BLOCK_ROWS
 from spmdpart.ir.op import Dims, Factor, Op, Types, packed_factors
 from spmdpart.ir.ops import (
-    BlockOp,
     BlockRows,
     BlockTiles,
     Cast,
     Dispatch,
-    Elementwise,
     Reshape,
     Routed,
     RowDots,
     RowLoop,
 )
+from spmdpart.ir.ops.packed import BlockAdd, BlockCombine, BlockDispatch, BlockMask, BlockOp, BlockRowDots, BlockSlice
 from spmdpart.passes.local.rounds import Exchange
 from spmdpart.passes.prune import prune
 
@@ -101,8 +100,10 @@ class _RowLoopBuilder:
         node = Node(op, tuple(inputs), tuple(map(Value, types)), self.origin)
         return self.body.setdefault((op, node.inputs), node).outputs
 
-    def call(self, kind: str, type: TensorType, tensors: Mapping[str, Value | None], *options: object) -> Value:
-        op = BlockOp(kind, type, tuple(name if value else None for name, value in tensors.items()), options)
+    def call(
+        self, kind: type[BlockOp], type: TensorType, tensors: Mapping[str, Value | None], *options: object
+    ) -> Value:
+        op = kind(type, tuple(name if value else None for name, value in tensors.items()), options)
         inputs = list(filter(None, tensors.values()))
         (result,) = self.add(op, inputs, [type])
         result.name = result.name or inputs[0].name
@@ -114,13 +115,14 @@ class _RowLoopBuilder:
         others = {"tokens": given["tokens"]} if isinstance(op, RowDots) else {"weights": given.get("weights")}
         if isinstance(op, Dispatch):
             shape = (BlockTiles(1), *[1] * (type.rank - 3), self.size, type.shape[-1])
-            return [self.call(op.name, TensorType(type.dtype, shape), {"tokens": given["tokens"], **others})]
-        return [self.call(op.name, type, {"total": self.totals[node], "rows": self.blocks[given["rows"]], **others})]
+            return [self.call(BlockDispatch, TensorType(type.dtype, shape), {"tokens": given["tokens"], **others})]
+        kind = BlockRowDots if isinstance(op, RowDots) else BlockCombine
+        return [self.call(kind, type, {"total": self.totals[node], "rows": self.blocks[given["rows"]], **others})]
 
     def is_unpacked(self, value: Value) -> bool:
         """Whether it is made from 8-bit tensors entry by entry, in a way that keeps its first dimension."""
         node = self.producers.get(value)
-        if not (node and isinstance(node.op, Cast | Elementwise | Reshape)):
+        if not (node and (node.op.is_entrywise or isinstance(node.op, Reshape))):
             return False
         kept = (x for x, dims in zip(node.inputs, node.rule.inputs) if dims[:1] == node.rule.outputs[0][:1] != (None,))
         return any(x.dtype.is_quantised or self.is_unpacked(x) for x in kept)
@@ -151,7 +153,7 @@ class _RowLoopBuilder:
             if value.packing:
                 rows = self.blocks[value]
                 row_dims = dims.index(factors[-1]), dims.index(factors[0])
-                return self.call("mask", type, {"rows": rows}, *row_dims) if node in self.totals else rows
+                return self.call(BlockMask, type, {"rows": rows}, *row_dims) if node in self.totals else rows
             if factors[-1] in dims:
                 return self.add(self.producers[value].op.with_shape(type.shape), [], [type])[0]
             if type == value.type and factors[0] not in dims:
@@ -165,14 +167,13 @@ class _RowLoopBuilder:
                     tuple(dims[0] if f == producer.rule.outputs[0][0] else None for f in own)
                     for own in producer.rule.inputs
                 )
-                return self.add(producer.op.with_shape(type.shape), list(map(operand, producer.inputs, parts)), [type])[
-                    0
-                ]
-            return self.call("slice", type, {"whole": value}, *window(value, dims))
+                operands = list(map(operand, producer.inputs, parts))
+                return self.add(producer.op.with_shape(type.shape), operands, [type])[0]
+            return self.call(BlockSlice, type, {"whole": value}, *window(value, dims))
 
         types = list(map(in_block, node.outputs, rule.outputs))
         results = self.add(node.op.with_shape(types[0].shape), list(map(operand, node.inputs, rule.inputs)), types)
         if node not in self.totals:
             return results
         total = self.totals[node]
-        return [self.call("add", total.type, {"total": total, "part": results[0]}, *window(total, rule.outputs[0]))]
+        return [self.call(BlockAdd, total.type, {"total": total, "part": results[0]}, *window(total, rule.outputs[0]))]

@@ -6,8 +6,8 @@ from dataclasses import replace
 
 from spmdpart.ir import BF16, F16, I8, Backend, Graph, Node, Op, TensorType, Types, edited, walk
 from spmdpart.ir.kernel_sizes import PANEL, TILE_ROWS, WITH_COPY
-from spmdpart.ir.ops import BlockOp, BlockRows, Cast, Einsum, RowLoop
-from spmdpart.ir.ops.packed import has_grouped_matmul
+from spmdpart.ir.ops import BlockRows, Cast, Einsum, RowLoop
+from spmdpart.ir.ops.packed import BlockSlice, has_grouped_matmul
 from spmdpart.passes.local.in_place import work_in_place
 from spmdpart.passes.prune import live_nodes, prune
 
@@ -59,7 +59,7 @@ def stream_weights(graph: Graph, backend: Backend) -> Graph:
         if row.dtype.is_float and (cast := graph.producers.get(weights)) and isinstance(cast.op, Cast):
             (weights,) = cast.inputs
         cut = graph.producers.get(weights)
-        is_by_expert = cut and isinstance(cut.op, BlockOp) and cut.op.options[:1] == (0,)
+        is_by_expert = cut and isinstance(cut.op, BlockSlice) and cut.op.options[:1] == (0,)
         whole = cut.operands.get("whole") if cut and is_by_expert else None
         experts = whole if whole and whole.shape[1:] == weights.shape[1:] else None
         stored = StoredEinsum(op.spec, node.outputs[0].type, by_expert=bool(experts))

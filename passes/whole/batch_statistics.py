@@ -16,11 +16,10 @@ from operator import mul
 from typing import Literal, NamedTuple
 
 from spmdpart.ir import BOOL, Graph, Node, Op, Port, Shape, Value, Values, closure, leading_to, walk
-from spmdpart.ir.op import QUOTIENT
-from spmdpart.ir.ops import Broadcast, Cast, Constant, Elementwise, Grad, Random, Reduce, Reshape, Scan, Transpose
+from spmdpart.ir.op import PRODUCT, QUOTIENT
+from spmdpart.ir.ops import Broadcast, Cast, Constant, Elementwise, Grad, Random, Reduce, Reshape, Scan
 
 Combiner = Literal["sum", "mean", "max", "min"]
-MUL = Elementwise("mul")
 
 
 class Dependence(NamedTuple):
@@ -151,9 +150,9 @@ class BatchStatistics:
 
     def _is_filled(self, value: Value) -> bool:
         node = self._producers.get(value)
-        if node and isinstance(node.op, Elementwise | Cast):
-            return any(self._is_filled(x) for x in node.inputs if x.shape == value.shape)
-        return node is not None and isinstance(node.op, Random | Broadcast | Constant)
+        if not node or isinstance(node.op, Random | Broadcast | Constant):
+            return node is not None
+        return node.op.is_entrywise and any(self._is_filled(x) for x in node.inputs if x.shape == value.shape)
 
     def _result(self, node: Node, number: int, operands: Sequence[Dependence], joined: Dependence) -> Dependence:
         op, value = node.op, node.outputs[number]
@@ -203,8 +202,8 @@ class BatchStatistics:
             return 0
         if node.op.powers:
             return sum(degree * power for degree, power in zip(degrees, node.op.powers))
-        if node.op == Elementwise("pow"):
-            return degrees[0] * (self._number(node.inputs[1]) or 0)
+        if exponent := node.operands.get("exponent"):
+            return degrees[0] * (self._number(exponent) or 0)
         varying = [self.of[value] for value in node.inputs if value.dtype is not BOOL]
         degree = max((found.degree for found in varying if found.has_rows or found.reductions), default=0)
         return 0 if isinstance(node.op, Elementwise) and not node.op.traits.is_homogeneous else degree
@@ -216,8 +215,9 @@ class BatchStatistics:
 
         def terms(value: Value) -> Values:
             producer = self._producers[value]
-            is_linear = isinstance(producer.op, Elementwise | Reshape | Transpose | Reduce) and producer.rule.linear
-            passes = (is_linear and producer.op.powers != QUOTIENT) or isinstance(producer.op, Cast)
+            op = producer.op
+            is_linear = (op.is_entrywise or is_sum(op)) and producer.rule.linear and op.powers != QUOTIENT
+            passes = is_linear or op.is_copy
             return list(filter(is_rows, producer.inputs)) if passes else ()
 
         def is_rows(value: Value) -> bool:
@@ -228,7 +228,7 @@ class BatchStatistics:
         return any(self._divides_by_count(x) for x in nodes if x is nodes[0] or x.op.powers == QUOTIENT)
 
     def _divides_by_count(self, node: Node) -> bool:
-        if node.op == MUL and node.outputs[0].dtype.is_float:
+        if is_product(node.op) and node.outputs[0].dtype.is_float:
             constants = _constant_uses(self._producers, node)
             is_inverse = any(0 < x < 1 and self._is_count(node, x, 1 / x) for *_, x in constants)
             # In sum(x) / (sum(y) * B) * sum(z), it shows only here that B was a count.
@@ -249,7 +249,7 @@ class BatchStatistics:
         if (number := self._number(divisor)) is not None:
             return self._is_count(user, number, number)
         node = self._producers.get(divisor)
-        is_scaled = node and (node.op == MUL or isinstance(node.op, Cast))
+        is_scaled = node and (is_product(node.op) or isinstance(node.op, Cast))
         return bool(node and is_scaled and any(self._has_count(node, x) for x in node.inputs))
 
     def _is_count(self, user: Node, constant: float, divisor: float) -> bool:
@@ -278,10 +278,16 @@ def _number(producers: Mapping[Value, Node], value: Value) -> float | None:
     node = producers.get(value)
     if node and isinstance(node.op, Constant):
         return node.op.value
-    if node and (isinstance(node.op, Cast) or node.op == Elementwise("maximum")):
+    if node and isinstance(node.op, Cast):
+        return _number(producers, node.inputs[0])
+    if node and isinstance(node.op, Elementwise) and (choose := node.op.traits.choose):
         numbers = [number for x in node.inputs if (number := _number(producers, x)) is not None]
-        return max(numbers) if len(numbers) == len(node.inputs) else None
+        return choose(numbers) if len(numbers) == len(node.inputs) else None
     return None
+
+
+def is_product(op: Op) -> bool:
+    return op.is_entrywise and op.powers == PRODUCT
 
 
 def is_sum(op: Op) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from spmdpart.ir import F16, F32, I32, Builder, DType, Graph, Loop, Node, Origin, Rewriter, Value, leading_to, walk
 from spmdpart.ir.op import Cotangents, only
-from spmdpart.ir.ops import AddAt, Broadcast, Cast, Elementwise, GateGradient, Pick, Reshape, Transpose
+from spmdpart.ir.ops import AddAt, Cast, Pick
 from spmdpart.ir.ops.control import After, Grad, GradientOf, Scan
 from spmdpart.passes.prune import prune
 from spmdpart.passes.whole.empty_slots import guard_empty_slots
@@ -213,6 +213,6 @@ class _Differentiator(_Stacking):
 
 def _is_cheaper_than_its_stack(node: Node) -> bool:
     """Whether the node is a light function of at most one tensor as large as its result."""
-    is_light = isinstance(node.op, Elementwise | GateGradient | Cast | Reshape | Transpose | Broadcast)
+    is_light = node.op.is_entrywise or node.op.is_copy
     large = {value for value in node.inputs if 2 * value.type.size > node.outputs[0].type.size}
     return is_light and sum(value.type.bytes for value in large) <= node.outputs[0].type.bytes

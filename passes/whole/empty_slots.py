@@ -11,9 +11,6 @@ from typing import NamedTuple
 
 from spmdpart.ir import BOOL, Builder, Dims, Graph, Node, Value, leading_to, walk
 from spmdpart.ir.ops import Combine, Elementwise, Rearrange, Reshape, Scan
-from spmdpart.ir.ops.elementwise import FUNCTIONS
-
-PARTIAL = {Elementwise(name) for name, function in FUNCTIONS.items() if function.is_partial}
 
 
 class Occupancy(NamedTuple):
@@ -50,7 +47,7 @@ def _guarded(b: Builder, nodes: Sequence[Node], found: Found) -> tuple[Node, ...
             else:
                 operands = _of_operands(b, node, found)
             _note(b, found, uses, operands)
-            if node.op in PARTIAL and node.outputs[0].dtype.is_float:
+            if isinstance(node.op, Elementwise) and node.op.traits.is_partial and node.outputs[0].dtype.is_float:
                 guarded = (b.where(own.mask, x, 1) if own else x for x, own in zip(node.inputs, operands))
                 node = replace(node, inputs=tuple(guarded))
         backwards.append(node)

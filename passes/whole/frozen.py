@@ -3,10 +3,7 @@
 from collections.abc import Sequence
 
 from spmdpart.ir import Graph, Node, Rewriter, Value
-from spmdpart.ir.ops import Elementwise, StopGradient
 from spmdpart.passes.prune import live_nodes
-
-_NO_GRADIENT = StopGradient(), Elementwise("floordiv")
 
 
 def trained_params(graph: Graph, loss: Value) -> set[str]:
@@ -17,7 +14,7 @@ def trained_params(graph: Graph, loss: Value) -> set[str]:
 
     class Cutting(Rewriter):
         def rewrite(self, node: Node) -> Sequence[Value]:
-            stops = node.op in _NO_GRADIENT
+            stops = not node.op.is_differentiable
             return [Value(x.type) if stops or not x.dtype.is_float else x for x in super().rewrite(node)]
 
     cut = Cutting()

@@ -3,14 +3,10 @@
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from spmdpart.ir import BOOL, I32, Graph, Node, Rewriter, Value, closure, walk
+from spmdpart.ir import BOOL, I32, Graph, Node, Op, Rewriter, Value, closure, walk
 from spmdpart.ir.op import PRODUCT, QUOTIENT
-from spmdpart.ir.ops import Cast, Constant, Cumsum, Elementwise, Grad, Indexed, Iota, Rearrange, Scan
-from spmdpart.ir.ops.shape import Broadcast, Reshape
-from spmdpart.passes.whole.batch_statistics import MUL, BatchStatistics, is_sum, summed_entries
-
-_RESHAPES = Reshape | Broadcast | Rearrange
-_ARITHMETIC = Elementwise | Cast | _RESHAPES
+from spmdpart.ir.ops import Cast, Constant, Cumsum, Elementwise, Grad, Indexed, Iota, Scan
+from spmdpart.passes.whole.batch_statistics import BatchStatistics, is_product, is_sum, summed_entries
 
 
 def with_step_constants(graph: Graph, larger: Graph, count: int) -> tuple[Graph, set[Value]]:
@@ -73,15 +69,15 @@ class _Pairing:
     def _signature(self, node: Node | None) -> object:
         if node is None:
             return None
-        factors = [self.constant(x) is None for x in node.inputs] if node.op == MUL else len(node.inputs)
+        factors = [self.constant(x) is None for x in node.inputs] if is_product(node.op) else len(node.inputs)
         return node.op.name, factors, len(node.outputs), node.op.block and node.op.trips
 
     def _operand_of_identity(self, node: Node) -> Value | None:
         """The operand of an op that folds away at some size, as `x * B` does for a batch of one row."""
         varying = [x for x in node.inputs if not self.constant(x)]
-        if node.op == MUL and len(varying) < 2:
+        if is_product(node.op) and len(varying) < 2:
             return (varying or node.inputs)[0]
-        return node.inputs[0] if isinstance(node.op, _RESHAPES) and len(node.inputs) == 1 else None
+        return node.inputs[0] if node.op.is_copy and len(node.inputs) == 1 else None
 
     def _one(self, user: Node, like: Value) -> Value:
         one = Value(like.type)
@@ -172,7 +168,7 @@ class _Copier(Rewriter):
             return node.op.shape[node.op.dim] != twin.op.shape[twin.op.dim]
         if combiner := self.statistics.combiners.get(node.outputs[0]):
             return combiner in ("sum", "mean") and not isinstance(node.op, Grad)
-        if not (_sums(node) or node.outputs[-1].dtype is I32) or isinstance(node.op, _ARITHMETIC | Indexed):
+        if not (_sums(node) or node.outputs[-1].dtype is I32) or _is_arithmetic(node.op):
             return False
         rule = node.rule
         kept = set(rule.outputs[-1]) - {None, *rule.across}
@@ -203,10 +199,14 @@ class _Copier(Rewriter):
 
         def is_arithmetic(value: Value) -> bool:
             producer = graph.producers.get(value)
-            return bool(producer and isinstance(producer.op, _ARITHMETIC | Indexed) and not self._is_statistic(value))
+            return bool(producer and _is_arithmetic(producer.op) and not self._is_statistic(value))
 
         return closure(filter(is_arithmetic, ends), lambda x: filter(is_arithmetic, graph.producers[x].inputs))
 
 
 def _sums(node: Node) -> bool:
     return node.op.combiner == "sum" or isinstance(node.op, Cumsum)
+
+
+def _is_arithmetic(op: Op) -> bool:
+    return op.is_entrywise or op.is_copy or isinstance(op, Indexed)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from spmdpart.ir import BOOL, I32, Builder, Graph, Port, Value, closure
 from spmdpart.ir.op import QUOTIENT
 from spmdpart.ir.ops import Cast
-from spmdpart.passes.whole.batch_statistics import MUL, BatchStatistics, is_sum
+from spmdpart.passes.whole.batch_statistics import BatchStatistics, is_product, is_sum
 
 # No name in a program has a colon.
 TOKENS = "step:tokens"
@@ -21,7 +21,7 @@ def with_tokens(graph: Graph, loss: Value, batches: int) -> Graph:
     b, statistics = Builder(), BatchStatistics(graph)
     summed, is_count = _main_sum(graph, statistics, loss)
     node = graph.producers.get(summed) if summed else None
-    is_weighted = node and (node.op == MUL or "condition" in node.operands)
+    is_weighted = node and (is_product(node.op) or "condition" in node.operands)
     selectors = [_uncast(graph, x) for x in node.inputs] if node and is_weighted else []
     masks = [x for x in selectors if x.dtype is BOOL and statistics.of[x].has_rows]
     if summed and is_count:

@@ -105,7 +105,7 @@ def _doubts(graph: Graph, data: _Data, made_up: Collection[str]) -> Iterator[tup
         least = min(data.given[name].min(initial=0) for name in names)
         largest = max(data.given[name].max(initial=0) for name in names)
         # A negative token is a mistake, but a negative position or difference counts from the end.
-        is_position = lookup.size in sizes or any(op in (Elementwise("sub"), Elementwise("neg")) for op in ops)
+        is_position = lookup.size in sizes or any(-1 in op.signs for op in ops)
         if data.is_training and lookup.lowest == -lookup.size and least < 0 and not is_position:
             lookup = lookup._replace(lowest=0)
         is_unchanged = all(op.moves or isinstance(op, Constant) for op in ops)

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
+from types import MappingProxyType
 
 import numpy as np
 
@@ -32,7 +33,7 @@ class Replanner(Planner):
 
     def without(self, traffic: Traffic) -> Compiled | None:
         """The next best plan, if there is any."""
-        sites, strategies = self.plan.sites, self.plan.strategies
+        sites, strategies = self.plan.sites, self.strategies
         strategies.update(self.chosen)
         # A ReduceScatter and an AllGather in place of an AllReduce would be the same thing in two steps.
         self.traffic, self.kinds = traffic, {traffic.kind, *["ReduceScatter"] * (traffic.kind == "AllReduce")}
@@ -42,16 +43,15 @@ class Replanner(Planner):
         self.ops, near = {site for site, value in moves if not value}, self._around(site for site, _ in moves)
         # More than it costs to gather everything nearby.
         whole = sum(value.type.bytes * sites.times[value] for site in near for value in site.defines)
-        transfers = [Transfer("AllGather", traffic.members[0].transfer.group, whole)] + [
-            traffic.members[0].transfer
-        ] * len(near)
+        first = traffic.members[0].transfer
+        transfers = [Transfer("AllGather", first.group, whole), *[first] * len(near)]
         self.penalty = 4 * self.plan.objective.transfer_cost(transfers)
         # An axis that moved out of the way may find a better place once the others have.
         for axis in sorted(self.axes, key=lambda axis: axis not in traffic.axes) + list(traffic.axes[:-1]):
             self.solve_window({site: self._menu(site, axis) for site in near}, set())
         if any(map(self._pays, near)):
             return None
-        return self.compiled.with_plan(replace(self.plan, strategies=dict(strategies)))
+        return self.compiled.with_plan(replace(self.plan, strategies=MappingProxyType(dict(strategies))))
 
     def link_costs(self, value: Value, given: Sequence[Layout], taken: Sequence[Layout]) -> Floats:
         if value.type.size not in self.sizes:

@@ -35,16 +35,21 @@ class Packing(NamedTuple):
 class Value:
     """A tensor, equal only to itself. Its type has three parts, which the verifier checks after every pass.
 
-    The builder infers `type` and `packing` from the operands. Partitioning gives a tile its `placement`: the whole
-    tensor that it is a part of, the layout, and the axes over which it is one term of a pending sum.
+    The builder infers `type` and `packing` from the operands. A tile also has a `placement`: the whole tensor that it
+    is a part of, the layout, and the axes over which it is one term of a pending sum. No tile's operands can tell
+    that, so the pass that builds the tile ascribes it. Once its graph is built, a value never changes.
     """
 
     __slots__ = ("name", "packing", "placement", "type")
 
-    def __init__(self, type: TensorType, name: str | None = None) -> None:
-        self.type, self.name = type, name
-        self.packing: Packing | None = None
-        self.placement: Placement | None = None
+    def __init__(
+        self,
+        type: TensorType,
+        name: str | None = None,
+        packing: Packing | None = None,
+        placement: Placement | None = None,
+    ) -> None:
+        self.type, self.name, self.packing, self.placement = type, name, packing, placement
 
     def __repr__(self) -> str:
         return f"<{self.name or 'value'}: {self.type}>"

@@ -97,6 +97,10 @@ class Op(_Record):
     made_on_demand: ClassVar[bool] = False
     # Each entry of the result follows from a few of the operands', so XLA can compute it inside the ops that read it.
     is_light: ClassVar[bool] = False
+    # Each entry of the result is a function of the operands' entries in the same place.
+    is_entrywise: ClassVar[bool] = False
+    # Each entry of the result is an operand's, maybe converted, from a place that is known at compile time.
+    is_copy: ClassVar[bool] = False
     # XLA computes light operands inside it.
     fuses_operands: ClassVar[bool] = False
     # It reads only as much of an operand as it gives.
@@ -172,6 +176,16 @@ class Op(_Record):
         return None
 
     @property
+    def signs(self) -> tuple[int, ...]:
+        """Where it only adds and subtracts its operands, each one's sign."""
+        return ()
+
+    @property
+    def is_differentiable(self) -> bool:
+        """False if it passes no gradient on, though its operands be floats."""
+        return True
+
+    @property
     def is_costly(self) -> bool:
         """Of a light op: whether XLA would rather store its result than compute it twice."""
         return False
@@ -207,6 +221,10 @@ class Op(_Record):
     def accepts(self, types: Types, rule: Rule, shards: dict[Factor, int]) -> bool:
         """Whether the op can run with each factor cut into that many shards."""
         return True
+
+    def is_uniform_along(self, factor: Factor) -> bool:
+        """Whether it can run on any slice of the factor. A factor with a name has positions, which a slice shifts."""
+        return isinstance(factor, int)
 
     def partition(self, b: Builder, tiles: Tiles) -> Values:
         """Build what one device computes. By default, the op itself, with padding masked out of its sums."""

@@ -24,8 +24,7 @@ class Rewriter:
     def bind(self, old: Iterable[Value], new: Iterable[Value]) -> None:
         for source, target in zip(old, new):
             self.bound[source] = target
-            target.name = target.name or source.name
-            target.placement = target.placement or source.placement
+            self.b.ascribe(target, source)
 
     def origin(self, node: Node) -> Origin:
         return node.origin

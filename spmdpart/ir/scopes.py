@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import zip_longest
 from typing import TYPE_CHECKING, Any, cast
 
 from spmdpart.ir.graph import Block, Node, Origin, Value
@@ -42,6 +43,11 @@ class Scopes:
         """How many loops stand around the definition of `value`."""
         return self._depth.get(value, 0)
 
+    def ascribe(self, value: Value, like: Value) -> None:
+        """Give it the name and the placement of `like`, where it has none. A value of another graph stays as it is."""
+        if value in self._depth:
+            value.name, value.placement = value.name or like.name, value.placement or like.placement
+
     def op_of(self, value: Value) -> Op | None:
         node = self.producers.get(value)
         return node.op if node else None
@@ -54,9 +60,8 @@ class Scopes:
         depth = max(map(self.depth, uses), default=0) if op.hoistable else len(self._blocks) - 1
         outputs = self._known[depth].get((op, inputs))
         if outputs is None:
-            outputs = self._known[depth][op, inputs] = tuple(map(Value, types))
-            for value, packing in zip(outputs, op.packings(inputs)):
-                value.packing = packing
+            typed = zip_longest(types, op.packings(inputs))
+            outputs = self._known[depth][op, inputs] = tuple(Value(type, None, packing) for type, packing in typed)
             node = Node(op, inputs, outputs, self.origin)
             self._blocks[depth].append(node)
             for value in outputs:

@@ -76,16 +76,21 @@ def _uncovered(mesh: Mesh, devices: Sequence[Any]) -> Error:
     return Error(message, help=f"choose a --mesh of {count} devices")
 
 
+def slice_of(device: Any) -> int:
+    """A slice is a TPU's torus, or the GPUs that NVLink joins. JAX numbers them only where there can be several."""
+    return getattr(device, "slice_index", 0)
+
+
 def arranged(shape: Shape, devices: Sequence[Any]) -> NDArray[Any]:
     """The first of `devices` in that shape, with its last axes on the fastest links, as the cost model has them.
 
-    A slice is a TPU's torus, or the GPUs that NVLink joins. Behind a switch only the order of the slices matters.
+    Behind a switch only the order of the slices matters.
     """
-    devices = sorted(devices, key=lambda device: (getattr(device, "slice_index", 0), device.process_index, device.id))
+    devices = sorted(devices, key=lambda device: (slice_of(device), device.process_index, device.id))
     is_torus = devices[0].platform == "tpu" and 1 < math.prod(shape) == len(devices)
     if not is_torus:
         return np.array(devices[: math.prod(shape)]).reshape(shape)
-    slices = [list(members) for _, members in groupby(devices, lambda device: getattr(device, "slice_index", 0))]
+    slices = [list(members) for _, members in groupby(devices, slice_of)]
     within, left = list[int](), len(slices[0])
     for size in reversed(shape):
         within.insert(0, math.gcd(size, left))

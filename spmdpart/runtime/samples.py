@@ -7,12 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from spmdpart.ir import BOOL, I8, I32, Graph, Port, walk
-from spmdpart.ir.ops import Elementwise, Indexed, Scan
+from spmdpart.ir.ops import Indexed, Scan
 
 # Integers that index nothing are drawn from below this.
 SMALL = 8
-# What these address says nothing about how large their operands may be.
-_SHRINKING = Elementwise("mod"), Elementwise("floordiv")
 
 
 def sample(graph: Graph, port: Port, seed: int) -> NDArray[Any]:
@@ -38,7 +36,7 @@ def index_bound(graph: Graph, port: Port) -> int | None:
             table = operands.get("table", node.outputs[0])
             bounds += [table.shape[dim] for dim in node.op.addressed if operands[f"index{dim}"] in derived]
             derived.update(node.outputs if node.inputs[0] in derived else ())
-        elif node.op in _SHRINKING:
+        elif "divisor" in node.operands:  # what its result addresses does not bound its operands
             continue
         elif not derived.isdisjoint(node.inputs) and all(not value.dtype.is_float for value in node.inputs):
             derived.update(value for value in node.outputs if value.dtype is I32)

@@ -12,7 +12,7 @@ from spmdpart.compiler.program import backend_of
 from spmdpart.ir import Mesh
 from spmdpart.machine import Hardware
 from spmdpart.machine.profile import bundled_profiles, load_hardware
-from spmdpart.runtime.devices import arranged
+from spmdpart.runtime.devices import arranged, slice_of
 
 
 def devices_for(mesh: Mesh, given: jax.sharding.Mesh | None) -> Sequence[Any]:
@@ -25,8 +25,8 @@ def devices_for(mesh: Mesh, given: jax.sharding.Mesh | None) -> Sequence[Any]:
 
 def island_size(devices: Sequence[Any]) -> int:
     """How many of them the fastest links join: a TPU slice, the GPUs that share NVLink, or the CPUs of a process."""
-    key = "slice_index" if devices[0].platform != "cpu" and hasattr(devices[0], "slice_index") else "process_index"
-    return min(Counter(getattr(device, key) for device in devices).values())
+    islands = (device.process_index if device.platform == "cpu" else slice_of(device) for device in devices)
+    return min(Counter(islands).values())
 
 
 def found_hardware(devices: Sequence[Any]) -> Hardware | None:

@@ -11,7 +11,7 @@ from functools import partial, reduce
 from itertools import product
 
 from spmdpart.ir import Builder, Graph, Node, Scope, Value, Values, edited, resized, walk
-from spmdpart.ir.ops import AllGather, AllToAll, Collective, Dispatch, Einsum, ReduceScatter, Routed
+from spmdpart.ir.ops import AllGather, AllToAll, Collective, Dispatch, ReduceScatter, Routed
 from spmdpart.ir.ops.exchange import in_chunks
 from spmdpart.passes.local.overlap.change import Applier, Change
 
@@ -131,10 +131,7 @@ def _cut_dims(node: Node, known: Mapping[Value, int]) -> tuple[list[int | None],
     factors = {dims[known[value]] for value, dims in zip(node.inputs + node.outputs, tensors) if value in known}
     if len(factors) != 1 or (factor := factors.pop()) is None or factor in rule.across:
         return None
-    # Other factors name positions, which a chunk would shift: a table's rows, a buffer's slots or experts, keys.
-    is_token = factor == "token" and isinstance(node.op, Routed) and not (node.op.capacity or node.op.hops)
-    is_plain = isinstance(factor, int) or isinstance(node.op, Einsum) or is_token
-    if not is_plain or any(dims.count(factor) > 1 for dims in tensors):
+    if not node.op.is_uniform_along(factor) or any(dims.count(factor) > 1 for dims in tensors):
         return None
     cut = rule.follow(factor)
     return cut[: len(node.inputs)], cut[len(node.inputs) :]

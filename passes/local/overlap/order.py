@@ -42,6 +42,5 @@ def _after(node: Node, awaited: Value | None) -> list[Node]:
     if awaited is None:
         return [node]
     operand, *others = node.inputs
-    held = Value(operand.type, operand.name)
-    held.placement = operand.placement
+    held = Value(operand.type, operand.name, placement=operand.placement)
     return [Node(After(), (operand, awaited), (held,), node.origin), replace(node, inputs=(held, *others))]

@@ -10,7 +10,8 @@ from spmdpart.base import format_bytes, plural
 from spmdpart.cli.views.console import COLLECTIVE, LAYOUT, PHASES, WIDEST, cropped, printable
 from spmdpart.compiler.compile import Compiled
 from spmdpart.ir import Graph, Layout, Node, Value
-from spmdpart.ir.ops import BlockOp, Routed
+from spmdpart.ir.ops import Routed
+from spmdpart.ir.ops.packed import BlockCombine, BlockDispatch
 from spmdpart.ir.printer import Line, Printer
 
 TITLES = {
@@ -42,7 +43,7 @@ def outline(compiled: Compiled) -> "GraphView":
 def is_main(node: Node) -> bool:
     if node.op.block or node.flops or node.transfers:
         return True
-    return isinstance(node.op, Routed) or (isinstance(node.op, BlockOp) and node.op.kind in ("dispatch", "combine"))
+    return isinstance(node.op, Routed | BlockDispatch | BlockCombine)
 
 
 def _own_layout(value: Value) -> Layout | None:

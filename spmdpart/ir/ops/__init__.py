@@ -8,7 +8,7 @@ from spmdpart.ir.ops.einsum import Einsum
 from spmdpart.ir.ops.elementwise import Cast, Elementwise, Random
 from spmdpart.ir.ops.indexing import Gather, Indexed, Scatter, ScatterAdd, along
 from spmdpart.ir.ops.ordering import Argmax, Argsort, TopK
-from spmdpart.ir.ops.packed import BlockOp, BlockRows, BlockTiles, Grouped, RowLoop
+from spmdpart.ir.ops.packed import BlockRows, BlockTiles, RowLoop
 from spmdpart.ir.ops.pipelining import AddAt, EnterStage, GateGradient, Handoff, LeaveStage, Pick, Restack
 from spmdpart.ir.ops.rearrange import Rearrange
 from spmdpart.ir.ops.reduce import Cumsum, Reduce

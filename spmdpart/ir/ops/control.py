@@ -65,7 +65,7 @@ class Marker(Op):
     """Gives its first operand back, and leaves no code. Any other operand is not read."""
 
     aliasing = "view"
-    moves = True
+    moves = is_copy = True
     passes_sums: ClassVar[bool] = True
 
     def rule(self, types: Types) -> Rule:
@@ -91,6 +91,8 @@ class Shard(Marker):
 
 
 class StopGradient(Marker):
+    is_differentiable = False
+
     def gradient(self, b: Builder, node: Node, cotangents: Cotangents) -> Cotangents:
         return []
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from spmdpart.ir.graph import Node
-from spmdpart.ir.op import PRODUCT, Cotangents, Op, Rule, Types, Values, only
+from spmdpart.ir.op import PRODUCT, Cotangents, Factor, Op, Rule, Types, Values, only
 from spmdpart.ir.types import DType, TensorType
 
 if TYPE_CHECKING:
@@ -45,6 +45,9 @@ class Einsum(Op):
 
     def rule(self, types: Types) -> Rule:
         return Rule([tuple(self.lhs), tuple(self.rhs)], [tuple(self.out)], linear=[[0], [1]])
+
+    def is_uniform_along(self, factor: Factor) -> bool:
+        return True
 
     def widened(self, b: Builder, operands: Values) -> tuple[Op, Values]:
         if operands[0].dtype is not operands[1].dtype:

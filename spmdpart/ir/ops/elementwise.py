@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import field
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
@@ -19,13 +19,17 @@ if TYPE_CHECKING:
 class Function(NamedTuple):
     code: str
     # From (builder, cotangent, result, *operands) to the operands' cotangents, before broadcasting is undone.
-    gradient: Callable[..., Cotangents] = lambda *_: []
+    gradient: Callable[..., Cotangents] | None = None
     linear: Sequence[Sequence[int]] = ()
     is_test: bool = False
     is_costly: bool = False
     is_partial: bool = False  # whether finite operands can give NaN or inf, in the result or in the gradient
     powers: tuple[float, ...] | None = None
     is_homogeneous: bool = False  # whether scaling all its numbers by a positive factor scales the result by it
+    signs: tuple[int, ...] = ()
+    operands: tuple[str, ...] = ()
+    choose: Callable[[Iterable[float]], float] | None = None  # for an extremum, Python's own
+    fold: Callable[..., Value | None] = lambda *_: None  # from (builder, *operands)
 
 
 def _extremum_gradient(b: Builder, g: Value, out: Value, x: Value, y: Value) -> Cotangents:
@@ -69,30 +73,40 @@ def _share_gradient(b: Builder, g: Value, out: Value, x: Value, total: Value) ->
     return _divide_gradient(b, g, out, x, b.where(b.apply("lt", b.apply("abs", total), least), math.inf, total))
 
 
+def _fold_product(b: Builder, x: Value, y: Value) -> Value | None:
+    left, right = b.constant_of(x), b.constant_of(y)
+    if left == 1 or right == 1:
+        return b.broadcast(y if left == 1 else x, broadcast_shapes(x.shape, y.shape))
+    return None if math.isfinite(left or 0) and math.isfinite(right or 0) else b.apply("mul_by_nonfinite", x, y)
+
+
+def _fold_quotient(b: Builder, x: Value, y: Value) -> Value | None:
+    return b.apply("div_by_nonzero", x, y) if b.constant_of(y) else None
+
+
 _MUL = Function("{} * {}", lambda b, g, out, x, y: [b.mul(g, y), b.mul(g, x)], powers=PRODUCT)
 _DIV = Function("{} / {}", _divide_gradient, is_costly=True, powers=QUOTIENT)
 _costly = partial(Function, is_costly=True)
 _partial = partial(_costly, is_partial=True)
 _homogeneous = partial(Function, is_homogeneous=True)
+_dividing = partial(Function, is_partial=True, operands=("dividend", "divisor"))
 FUNCTIONS = {
-    "add": _homogeneous("{} + {}", lambda b, g, out, x, y: [g, g], [[0, 1]]),
-    "sub": _homogeneous("{} - {}", lambda b, g, out, x, y: [g, b.apply("neg", g)], [[0, 1]]),
-    "mul": _MUL._replace(linear=[[0], [1]]),
+    "add": _homogeneous("{} + {}", lambda b, g, out, x, y: [g, g], [[0, 1]], signs=(1, 1)),
+    "sub": _homogeneous("{} - {}", lambda b, g, out, x, y: [g, b.apply("neg", g)], [[0, 1]], signs=(1, -1)),
+    "mul": _MUL._replace(linear=[[0], [1]], fold=_fold_product),
     "mul_by_nonfinite": _MUL,
     # A pending sum does not pass a division: 1 / 0 is inf, but 1 / 0 + 0 / 0 is NaN.
-    "div": _DIV._replace(is_partial=True),
+    "div": _DIV._replace(is_partial=True, fold=_fold_quotient),
     "div_by_nonzero": _DIV._replace(linear=[[0]]),
     # XLA may multiply by 1 / total, which is finite only for a normal f32.
     "div_by_total": _DIV._replace(
         code="({0} / jnp.where(jnp.abs({1}) < jnp.float32(2**-126), jnp.float32(1), {1})).astype({0}.dtype)",
         gradient=_share_gradient,
     ),
-    "floordiv": Function("{} // {}", is_partial=True),
-    "mod": Function(
-        "{} % {}", lambda b, g, out, x, y: [g, b.mul(b.apply("neg", g), b.apply("floordiv", x, y))], is_partial=True
-    ),
-    "pow": _partial("{} ** {}", _power_gradient),
-    "neg": _homogeneous("-{}", lambda b, g, out, x: [b.apply("neg", g)], [[0]]),
+    "floordiv": _dividing("{} // {}"),
+    "mod": _dividing("{} % {}", lambda b, g, out, x, y: [g, b.mul(b.apply("neg", g), b.apply("floordiv", x, y))]),
+    "pow": _partial("{} ** {}", _power_gradient, operands=("base", "exponent")),
+    "neg": _homogeneous("-{}", lambda b, g, out, x: [b.apply("neg", g)], [[0]], signs=(-1,)),
     "and": Function("{} & {}"),
     "or": Function("{} | {}"),
     "xor": Function("{} ^ {}"),
@@ -122,10 +136,13 @@ FUNCTIONS = {
     "relu": Function("jax.nn.relu({})", lambda b, g, out, x: [b.where(b.apply("gt", out, 0), g, 0)]),
     "gelu": Function("jax.nn.gelu({})", _gelu_gradient),
     "silu": Function("jax.nn.silu({})", _silu_gradient),
-    "maximum": _homogeneous("jnp.maximum({}, {})", _extremum_gradient),
-    "minimum": _homogeneous("jnp.minimum({}, {})", _extremum_gradient),
+    "maximum": _homogeneous("jnp.maximum({}, {})", _extremum_gradient, choose=max),
+    "minimum": _homogeneous("jnp.minimum({}, {})", _extremum_gradient, choose=min),
     "where": _homogeneous(
-        "jnp.where({}, {}, {})", lambda b, g, out, c, x, y: [None, b.where(c, g, 0), b.where(c, 0, g)], [[1, 2]]
+        "jnp.where({}, {}, {})",
+        lambda b, g, out, c, x, y: [None, b.where(c, g, 0), b.where(c, 0, g)],
+        [[1, 2]],
+        operands=("condition", "if_true", "if_false"),
     ),
 }
 
@@ -137,7 +154,7 @@ def _broadcast_rule(types: Types, linear: Sequence[Sequence[int]] = ()) -> Rule:
 
 class Elementwise(Op):
     function: str = field(repr=False)
-    is_light = True
+    is_light = is_entrywise = True
     aliasing = "overwrite"
 
     @property
@@ -146,11 +163,19 @@ class Elementwise(Op):
 
     @property
     def operands(self) -> tuple[str, ...]:
-        return ("condition", "if_true", "if_false") if self.moves else ()
+        return self.traits.operands
 
     @property
     def moves(self) -> bool:
-        return self.function == "where"
+        return "condition" in self.operands
+
+    @property
+    def signs(self) -> tuple[int, ...]:
+        return self.traits.signs
+
+    @property
+    def is_differentiable(self) -> bool:
+        return self.traits.gradient is not None
 
     @property
     def powers(self) -> tuple[float, ...] | None:
@@ -171,21 +196,13 @@ class Elementwise(Op):
         return [TensorType(BOOL if self.traits.is_test else dtype, shape)]
 
     def fold(self, b: Builder, inputs: Values) -> Value | None:
-        if self.function not in ("mul", "div"):
-            return None
-        x, y = inputs
-        left, right = b.constant_of(x), b.constant_of(y)
-        if self.function == "div":
-            return b.apply("div_by_nonzero", x, y) if right else None
-        if left == 1 or right == 1:
-            return b.broadcast(y if left == 1 else x, broadcast_shapes(x.shape, y.shape))
-        return None if math.isfinite(left or 0) and math.isfinite(right or 0) else b.apply("mul_by_nonfinite", x, y)
+        return self.traits.fold(b, *inputs)
 
     def rule(self, types: Types) -> Rule:
         return _broadcast_rule(types, self.traits.linear)
 
     def gradient(self, b: Builder, node: Node, cotangents: Cotangents) -> Cotangents:
-        results = self.traits.gradient(b, only(cotangents), *node.outputs, *node.inputs)
+        results = rule(b, only(cotangents), *node.outputs, *node.inputs) if (rule := self.traits.gradient) else ()
         return [g and b.unbroadcast(g, x.shape) for g, x in zip(results, node.inputs)]
 
     def code(self, node: Node, args: Sequence[str]) -> str:
@@ -194,7 +211,7 @@ class Elementwise(Op):
 
 class Cast(Op):
     dtype: DType = field(repr=False)
-    is_light = takes_8_bits = True
+    is_light = is_entrywise = is_copy = takes_8_bits = True
     template = "{0}.astype({op.dtype.code})"
 
     def infer(self, types: Types) -> Types:
@@ -215,7 +232,7 @@ class Random(Op):
     """A hash of integer operands, which are seeds and each entry's position. So no layout can change it."""
 
     normal: bool
-    is_light = is_costly = True
+    is_light = is_entrywise = is_costly = True
 
     def infer(self, types: Types) -> Types:
         return [TensorType(F32, broadcast_shapes(*(t.shape for t in types)))]

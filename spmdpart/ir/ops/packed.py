@@ -85,16 +85,11 @@ class RowLoop(Op):
 
 
 class BlockOp(Op):
-    """A call of the kernel `block_<kind>`.
+    """A call of the kernel of its name. Among the `tensors` that it takes, None stands for one that is left out."""
 
-    Of the `tensors` that the kernel takes, None stands for one that is left out.
-    """
-
-    kind: str = field(repr=False)
     type: TensorType = field(repr=False)
     tensors: tuple[str | None, ...] = field(repr=False)
     options: tuple[object, ...] = field(default=(), repr=False)
-    is_view: bool = field(default=False, repr=False)  # a dense batch's slice is the whole
     picks = True
     windowed = ("whole",)
 
@@ -104,11 +99,7 @@ class BlockOp(Op):
 
     @property
     def aliasing(self) -> Literal["view", "update"] | None:
-        return "view" if self.is_view else "update" if "total" in self.tensors else None
-
-    @property
-    def name(self) -> str:
-        return f"block_{self.kind}"
+        return "update" if "total" in self.tensors else None
 
     def with_shape(self, shape: Shape) -> Op:
         return replace(self, type=TensorType(self.type.dtype, shape))
@@ -119,6 +110,36 @@ class BlockOp(Op):
     def code(self, node: Node, args: Sequence[str]) -> str:
         tensors = [self.named(args)[name] if name else "None" for name in self.tensors]
         return f"{self.name}({', '.join([*tensors, 'block', *map(repr, self.options)])})"
+
+
+class BlockDispatch(BlockOp):
+    """The block's rows of the tokens."""
+
+
+class BlockCombine(BlockOp):
+    """The total, with each row added to its token."""
+
+
+class BlockRowDots(BlockOp):
+    """The total, with each row's dot product with its token added to its choice."""
+
+
+class BlockMask(BlockOp):
+    """The rows, with zeros in those that are unused."""
+
+
+class BlockSlice(BlockOp):
+    """The part of a tensor that belongs to the block's expert and token group."""
+
+    is_view: bool = field(default=False, repr=False)  # a dense batch's slice is the whole
+
+    @property
+    def aliasing(self) -> Literal["view"] | None:
+        return "view" if self.is_view else None
+
+
+class BlockAdd(BlockOp):
+    """The total, with a part added where `BlockSlice` would read it."""
 
 
 class Grouped(BlockOp):
@@ -140,3 +161,11 @@ class Grouped(BlockOp):
 
     def scratch(self, types: Types) -> int:
         return self.staged
+
+
+class BlockMatmul(Grouped):
+    """Each tile of rows times its expert's matrix."""
+
+
+class BlockAddProduct(Grouped):
+    """The total, with the product of each tile's two sets of rows added to its expert's matrix."""

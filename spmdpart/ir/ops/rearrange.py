@@ -28,7 +28,7 @@ class Rearrange(Op):
     axis: int
     size: int
     pieces: tuple[Piece, ...]
-    is_light = picks = moves = True
+    is_light = picks = moves = is_copy = True
 
     @property
     def attributes(self) -> str:

@@ -121,6 +121,9 @@ class Routed(Op):
         devices = shards.get("expert", 1)
         return (rule.inputs[1][-1] == "expert") == (devices > 1 and self.groups % devices == 0)
 
+    def is_uniform_along(self, factor: Factor) -> bool:
+        return super().is_uniform_along(factor) or (factor == "token" and not (self.capacity or self.hops))
+
     def partition(self, b: Builder, tiles: Tiles) -> Values:
         op, operands = self.on_device(tiles)
         return b.add(op, *operands)

@@ -42,7 +42,7 @@ class Reshape(Shaped):
     shape: Shape = field(repr=False)
     runs: Sequence[tuple[slice, slice]] = field(default=(), repr=False, compare=False)
     aliasing = "view"
-    moves = True
+    moves = is_copy = True
     template = "{0}.reshape({op.shape})"
 
     def infer(self, types: Types) -> Types:
@@ -97,7 +97,7 @@ class Reshape(Shaped):
 
 class Transpose(Op):
     order: tuple[int, ...]
-    is_light = moves = True
+    is_light = moves = is_copy = True
     template = "{0}.transpose({op.order})"
 
     def infer(self, types: Types) -> Types:
@@ -120,7 +120,7 @@ class Transpose(Op):
 
 class Broadcast(Shaped):
     shape: Shape = field(repr=False)
-    is_light = moves = True
+    is_light = moves = is_copy = True
     template = "jnp.broadcast_to({0}, {op.shape})"
 
     def infer(self, types: Types) -> Types:

@@ -12,8 +12,9 @@ from pathlib import Path
 import jax
 
 RANK, IN_SWITCH = "CLUSTER_RANK", "CLUSTER_SWITCH"
-# What TCP, IP and Ethernet add to each segment of 1,448 bytes.
-FRAMING = 1514 / 1448
+# What TCP, IP and Ethernet add to each packet, and so to each segment of 1,448 bytes on a link.
+HEADERS = 66
+FRAMING = 1 + HEADERS / 1448
 
 
 def shell(script):
@@ -59,6 +60,7 @@ def _serve_as_switch(hosts):
 
 
 def bytes_received():
-    """By this host's interface so far, without the framing."""
+    """By this host's interface so far, without headers. It can count several segments as one packet."""
     counters = dict(line.strip().split(":") for line in Path("/proc/net/dev").read_text().splitlines()[2:])
-    return int(counters["uplink"].split()[0]) / FRAMING
+    size, packets = map(int, counters["uplink"].split()[:2])
+    return size - HEADERS * packets

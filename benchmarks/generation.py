@@ -37,10 +37,11 @@ def ours(args, prompts, dtype, variant=None):
     """The weights stay in the checkpoint's dtype or are quantised, and `dtype` is that of the arithmetic."""
     from spmdpart.hub.generation import Generator
     from spmdpart.runtime.devices import request_fake_devices
-    from spmdpart.runtime.process import keep_freed_memory
+    from spmdpart.runtime.process import keep_freed_memory, use_wide_vectors
 
     # As the command does:
     keep_freed_memory()
+    use_wide_vectors()
     request_fake_devices(1, least=1)
     draft = find_checkpoint(args.draft) if variant == "draft" else None
     checkpoint = find_checkpoint(args.folder / variant if variant and not draft else args.model)

@@ -176,8 +176,9 @@ def test_params_that_no_gradient_reaches_stay_as_they_are_and_have_no_state():
         repeat layer in 2 {
             param stopped: f32[8, 8]
             param watched: f32[8]
+            param rounded: f32[8]
             param w: f32[8, 8]
-            h, side = h @ stop_gradient(stopped) @ w, side + sum(watched * h)
+            h, side = h @ stop_gradient(stopped) @ w + round(rounded), side + sum(watched * h)
         }
         output side
         output loss = mean(h * h)

@@ -162,7 +162,7 @@ class _RowLoopBuilder:
             # Only the experts that have rows are converted, or unpacked.
             if producer and isinstance(producer.op, Cast):
                 return self.add(producer.op, [operand(producer.inputs[0], dims)], [type])[0]
-            if producer and window(value, dims) == (0, ()) and self.is_unpacked(value):
+            if producer and window(value, dims) == (0, ()) and (self.is_unpacked(value) or _only_adds_ones(producer)):
                 parts = (
                     tuple(dims[0] if f == producer.rule.outputs[0][0] else None for f in own)
                     for own in producer.rule.inputs
@@ -177,3 +177,11 @@ class _RowLoopBuilder:
             return results
         total = self.totals[node]
         return [self.call(BlockAdd, total.type, {"total": total, "part": results[0]}, *window(total, rule.outputs[0]))]
+
+
+def _only_adds_ones(node: Node) -> bool:
+    """Whether it is a reshape that gives an expert's tensor dimensions to broadcast along."""
+    old, new = node.inputs[0].shape if node.inputs else (), node.outputs[0].shape
+    return (
+        isinstance(node.op, Reshape) and old[:1] == new[:1] and [n for n in old if n > 1] == [n for n in new if n > 1]
+    )

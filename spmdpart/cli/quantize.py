@@ -20,7 +20,7 @@ CALIBRATION_BATCH = {"B": 2, "S": 512}
 def add_arguments(parser: ArgumentParser) -> None:
     add_program(parser, grad=False)
     add = parser.add_argument
-    add("--to", required=True, choices=["w8", "w8a8", "w4a8"], help="the bits of weights, and of activations")
+    add("--to", required=True, metavar="w8|w8a8|w4a8", help="the bits of weights, and of activations")
     add("--data", action="append", default=[], type=local_file, metavar="FILE", help="text to calibrate on")
     add("--out", required=True, type=local_file, metavar="FOLDER", help="a new folder")
 
@@ -39,9 +39,8 @@ def run(args: Namespace) -> int:
     sizes = f"{format_bytes(done.bytes_after)}, {done.bytes_after / done.bytes_before:.0%} of the checkpoint's"
     lines = [f"Wrote {printable(str(args.out))}: {sizes}."]
     lines += [f"Calibrated on {plural(done.tokens, 'token')}."] * bool(done.tokens)
-    lines += [f"{plural(done.rare_experts, 'expert')} had few of them, and got less smoothing."] * bool(
-        done.rare_experts
-    )
+    if done.rare_experts:
+        lines.append(f"{plural(done.rare_experts, 'expert')} had few of them, and got less smoothing.")
     console().print(" ".join(lines), markup=False, soft_wrap=True)
     return 0
 
@@ -62,10 +61,8 @@ def _texts(checkpoint: Checkpoint, args: Namespace) -> Iterator[tuple[NDArray[An
     tokenizer = TokenizerFile(checkpoint.require("tokenizer.json"), checkpoint.stop_tokens())
     examples = read_examples(model.program.graph, args.data, tokenizer, None, model.target)
     tokens, counted = examples.rows["tokens"], examples.rows["mask"]
-    is_real, order = (
-        np.logical_or.accumulate(counted[:, ::-1], 1)[:, ::-1],
-        np.random.default_rng(0).permutation(len(tokens)),
-    )
+    is_real = np.logical_or.accumulate(counted[:, ::-1], 1)[:, ::-1]  # up to the last label that counts
+    order = np.random.default_rng(0).permutation(len(tokens))
     for start in range(0, len(order), examples.batch_size):
         rows = np.resize(order[start : start + examples.batch_size], examples.batch_size)
         yield tokens[rows], is_real[rows] & (start + np.arange(len(rows)) < len(order))[:, None]

@@ -18,7 +18,7 @@ from spmdpart.passes.layout.probe import probed
 from spmdpart.passes.layout.propagate import Plan, propagate
 from spmdpart.passes.local.in_place import work_in_place
 from spmdpart.passes.local.kernel_selection import select_kernels
-from spmdpart.passes.local.levels import split_by_level
+from spmdpart.passes.local.levels import mark_cpu_hosts, split_by_level
 from spmdpart.passes.local.overlap.choose import overlap
 from spmdpart.passes.local.overlap.order import order_collectives
 from spmdpart.passes.local.pack import pack
@@ -70,7 +70,8 @@ class Compiled:
 
     @cached_property
     def source(self) -> str:
-        graph = verified(order_collectives(self.final, self.hardware)) if self.hardware else self.final
+        graph, hardware = self.final, self.hardware
+        graph = verified(mark_cpu_hosts(order_collectives(graph, hardware), hardware)) if hardware else graph
         return lower(verified(stream_weights(graph, self.target.backend)))
 
     def with_plan(self, plan: Plan, probes: Mapping[Value, str] | None = None) -> "Compiled":

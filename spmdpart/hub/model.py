@@ -34,7 +34,7 @@ class PretrainedModel(Model):
         super().__init__(Program.parse(source, directory, options), target, own_devices(options))
         self.checkpoint, self._config = checkpoint, source.config
         # A user's program may want only a part of the model, as the multi-token head does.
-        is_head = any(port.name == "hidden" for port in self.program.graph.inputs)
+        is_head = (options.get("consts") or {}).get("multi_token")
         self._is_whole = not (program or is_head or self._is_own_format)
 
     def init(self, seed: int = 0) -> dict[str, Any]:

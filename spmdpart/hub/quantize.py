@@ -118,7 +118,9 @@ def _tensors(
     weights, done = Weights(checkpoint), set[str]()
     for wide, narrow in pairs:
         wanted = {port.name: port for port in narrow.program.graph.inputs}
-        fresh = {name: x for name, x in wide.fresh().items() if wanted[name].kind == "param"}  # those without `from`
+        unstored = [name for name, port in wanted.items() if port.kind == "param" and not port.checkpoint]
+        has_own = any(port.name in unstored for port in wide.program.graph.inputs)  # making them takes a plan
+        fresh = {name: x for name, x in wide.fresh().items() if name in unstored} if has_own else {}
         yield from ((name, np.asarray(x)) for name, x in fresh.items() if name not in done)
         done |= fresh.keys()
         for located in wide.locate(weights):

@@ -19,6 +19,11 @@ from spmdpart.ir.kernel_sizes import ACCELERATOR_SHARED_TILE, ACCELERATOR_TILE_S
 from spmdpart.kernels.devices import on_cpu, on_gpu
 from spmdpart.kernels.stacks import Entry, read_window
 
+# In decoding, the time goes into reading the cache. A window of all heads is contiguous, so it is read faster.
+FEW_QUERIES = 8
+CPU_KEY_WINDOW = 2**17
+LEAST_KEYS = 64
+
 
 class AttentionTile(NamedTuple):
     """The sizes of a tile along B, T, K and S."""
@@ -41,6 +46,11 @@ def largest_divisor(number: int, limit: int) -> int:
 def attention_tile(q_shape: Sequence[int], key_count: int) -> AttentionTile:
     """Fill a tile with queries and keys first, since they make the matmuls large, and then with heads and batch."""
     batch, query_count, heads, group, width = q_shape
+    if on_cpu() and query_count <= FEW_QUERIES:
+        keys = even_block(key_count, max(CPU_KEY_WINDOW // max(heads * width, 1), LEAST_KEYS))
+        return AttentionTile(
+            largest_divisor(batch, CPU_KEY_WINDOW // max(heads * width * keys, 1)), query_count, heads, keys
+        )
     if on_cpu():
         side, shared = CPU_TILE_SIDE, CPU_SHARED_TILE
         queries = even_block(query_count, side // group)

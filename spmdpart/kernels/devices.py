@@ -16,6 +16,10 @@ def on_cpu() -> bool:
     return bool(target_device().platform == "cpu")
 
 
+def on_cpu_hosts() -> bool:
+    return on_cpu() and jax.process_count() > 1
+
+
 def on_gpu() -> bool:
     return not (on_cpu() or on_tpu())
 

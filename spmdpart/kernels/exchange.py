@@ -1,6 +1,5 @@
 """Sending each device only the rows that it needs."""
 
-import math
 from functools import partial
 from typing import Any
 
@@ -10,13 +9,12 @@ import numpy as np
 from jax import lax
 
 from spmdpart.kernels.collectives import Ranks
-from spmdpart.kernels.devices import on_cpu
+from spmdpart.kernels.devices import on_cpu_hosts
+from spmdpart.kernels.hosts import swap_in_pieces
 from spmdpart.kernels.routing import take_rows
 
 # From the usual rows to a buffer's capacity. Each size is one more collective to compile.
 TRIMMED_SIZES = 4
-HOST_PIECES = 8
-LEAST_PIECE_BYTES = 2**14
 
 
 def line_up(devices: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
@@ -35,22 +33,15 @@ def line_up(devices: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
     return places, is_sent.sum(0, dtype=jnp.int32)
 
 
-def swap_rows(rows: jax.Array, group: dict[str, Any]) -> Any:
-    """Between CPU hosts, data can hold up its sender's word that it is ready to receive. Pieces shorten the wait."""
-    swap: Any = partial(lax.all_to_all, split_axis=0, concat_axis=0, tiled=True, **group)
-    count = math.gcd(rows[0].size, HOST_PIECES)
-    if not on_cpu() or jax.process_count() == 1 or rows[0].nbytes < count * LEAST_PIECE_BYTES:
-        return swap(rows)
-    return lax.map(swap, rows.reshape(len(rows), count, -1).swapaxes(0, 1)).swapaxes(0, 1).reshape(rows.shape)
-
-
 def send_trimmed(rows: jax.Array, most: jax.Array, usual: int, ranks: Ranks) -> Any:
     """An AllToAll of `[devices, capacity, M]`, in the least of a few sizes that holds `most` rows for each device."""
     capacity, group = rows.shape[1], ranks.arguments()
+    if on_cpu_hosts():
+        return swap_in_pieces(rows, most, usual, ranks)
     sizes = np.unique([-(-usual // 4), *np.linspace(usual, capacity, TRIMMED_SIZES).astype(int)])
 
     def send(size: int, rows: jax.Array) -> jax.Array:
-        arrived = swap_rows(rows[:, :size], group)
+        arrived = lax.all_to_all(rows[:, :size], split_axis=0, concat_axis=0, tiled=True, **group)
         return jnp.pad(arrived, [(0, 0), (0, capacity - size), (0, 0)])
 
     return lax.switch((sizes[:-1] < most).sum(), [partial(send, int(size)) for size in sizes], rows)

@@ -18,6 +18,7 @@ def tune_process() -> None:
     if "XLA_CLIENT_MEM_FRACTION" not in os.environ:  # JAX refuses both names at once
         os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", str(GPU_MEMORY_SHARE))
     _cache_compilations()
+    use_wide_vectors()
     keep_freed_memory()
 
 
@@ -27,6 +28,11 @@ def _cache_compilations() -> None:
         home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         jax.config.update("jax_compilation_cache_dir", str(home / "spmdpart" / "jax"))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+
+
+def use_wide_vectors() -> None:
+    """By itself XLA's CPU code uses half of a 512-bit register. A flag that the user has set comes later, and wins."""
+    os.environ["XLA_FLAGS"] = f"--xla_cpu_prefer_vector_width=512 {os.environ.get('XLA_FLAGS', '')}"
 
 
 def keep_freed_memory() -> None:

@@ -84,9 +84,22 @@ class Collective(Op):
         return [Transfer(self.name, self.group, self.share() * types[0].bytes)]
 
 
-class AllGather(Collective):
+class Tiled(Collective):
+    """Each device sends a tile to every other. If they are on different CPU hosts, it goes in pieces."""
+
+    joins_cpu_hosts: bool = field(default=False, repr=False, kw_only=True)
+
+    def either(self, plain: str, operand: str, split: int | None, concat: int | None) -> str:
+        in_pieces = f"between_hosts({operand}, {split}, {concat}, {self.group.code}) if on_cpu_hosts() else "
+        return in_pieces * self.joins_cpu_hosts + plain
+
+
+class AllGather(Tiled):
     dim: int
-    template = "lax.all_gather({0}, {op.group.arguments}, axis={op.dim}, tiled=True)"
+
+    def code(self, node: Node, args: Sequence[str]) -> str:
+        call = f"lax.all_gather({args[0]}, {self.group.arguments}, axis={self.dim}, tiled=True)"
+        return self.either(call, args[0], None, self.dim)
 
     def infer(self, types: Types) -> Types:
         return [_scaled(types[0], self.dim, times=self.group.size)]
@@ -110,7 +123,7 @@ class AllReduce(Collective):
         return _arithmetic(f"lax.p{self.kind}($, {self.group.arguments})", node, args[0])
 
 
-class ReduceScatter(Collective):
+class ReduceScatter(Tiled):
     dim: int
 
     def infer(self, types: Types) -> Types:
@@ -121,13 +134,18 @@ class ReduceScatter(Collective):
 
     def code(self, node: Node, args: Sequence[str]) -> str:
         call = f"lax.psum_scatter($, {self.group.arguments}, scatter_dimension={self.dim}, tiled=True)"
-        return _arithmetic(call, node, args[0])
+        return self.either(_arithmetic(call, node, args[0]), args[0], self.dim, None)
 
 
-class AllToAll(Collective):
+class AllToAll(Tiled):
     split: int
     concat: int
-    template = "lax.all_to_all({0}, {op.group.arguments}, split_axis={op.split}, concat_axis={op.concat}, tiled=True)"
+
+    def code(self, node: Node, args: Sequence[str]) -> str:
+        options = f"split_axis={self.split}, concat_axis={self.concat}, tiled=True"
+        return self.either(
+            f"lax.all_to_all({args[0]}, {self.group.arguments}, {options})", args[0], self.split, self.concat
+        )
 
     def infer(self, types: Types) -> Types:
         return [_scaled(_scaled(types[0], self.split, over=self.group.size), self.concat, times=self.group.size)]

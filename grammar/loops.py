@@ -6,7 +6,7 @@ In another loop's trial that is all, and each trial starts from what the last on
 
 from collections.abc import Sequence
 from itertools import count, pairwise
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 from spmdpart.base import Error, suggestion
 from spmdpart.grammar.declarations import Declarations
@@ -19,6 +19,7 @@ from spmdpart.grammar.scope import File
 from spmdpart.grammar.values import OPEN, Axis, Operand, Unavailable, describe, expected, is_integer
 from spmdpart.ir import BF16, F16, I32, Shape, TensorType, Value
 from spmdpart.ir.ops import Pipeline
+from spmdpart.ir.schedule import Order
 
 
 class Header(NamedTuple):
@@ -91,17 +92,18 @@ class Loops(Declarations):
     def _options(self, syntax: Syntax) -> dict[str, object]:
         options = self.arguments(syntax)[1]
         for name, value in options.items():
-            if name not in (*SWITCHES, "pipeline", *LEAST):
-                known = [*SWITCHES, "pipeline", *LEAST]
+            if name not in (known := [*SWITCHES, "pipeline", *LEAST, "order"]):
                 raise Error(f"repeat has no option {name}", help=suggestion(name, known, "it has"))
             if name in SWITCHES and not isinstance(value, bool):
                 raise expected(f"the option {name}", "true or false", value)
             if name in LEAST and not (is_integer(value) and LEAST[name] <= value <= MAX_PIPELINE_OPTION):
                 raise expected(f"the option {name}", f"an integer from {LEAST[name]} to {MAX_PIPELINE_OPTION}", value)
+            if name == "order" and value not in get_args(Order):
+                raise expected("the option order", f"one of the strings {', '.join(get_args(Order))}", value)
         return {name: options[name] for name in SWITCHES if name in options} | {"pipeline": self._pipeline(options)}
 
     def _pipeline(self, options: dict[str, Any]) -> Pipeline | None:
-        numbers, axis = {name: options[name] for name in LEAST if name in options}, options.get("pipeline")
+        numbers, axis = {name: options[name] for name in (*LEAST, "order") if name in options}, options.get("pipeline")
         if "pipeline" not in options and numbers:
             raise Error(f"{next(iter(numbers))} is an option of a pipeline", help="name its axis, as in pipeline=stage")
         if axis is None:

@@ -59,7 +59,7 @@ def read_source(path: str | Path) -> Source:
 
 def parse(source: Source) -> Syntax:
     text = re.sub(r"\r\n?", "\n", source.text.removeprefix("\ufeff"))
-    source = source if text == source.text else Source(source.name, text)
+    source = source if text == source.text else Source(source.name, text, is_main=source.is_main)
     parser: Any = _lark().parse_interactive(text)  # lark leaves its methods untyped
     try:
         tokens = prepare(source, parser.lexer_thread.lex(parser.parser_state))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -162,12 +163,12 @@ class Interpreter(Loops):
 
 
 def _parse_file(path: Path) -> Syntax:
-    return _parse_bundled(path) if path.parent == LIBRARY else parse(read_source(path))
+    return _parse_bundled(path) if path.parent == LIBRARY else parse(replace(read_source(path), is_main=False))
 
 
 @cache
 def _parse_bundled(path: Path) -> Syntax:
-    return parse(read_source(path))
+    return parse(replace(read_source(path), is_main=False))
 
 
 def _exists(path: Path) -> bool:

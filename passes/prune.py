@@ -29,6 +29,8 @@ def _prune_loop(node: Node, scan: Scan, live: set[Value]) -> Node:
     def find_wanted() -> list[bool]:
         return [value in live or (n < count and body.inputs[n] in live) for n, value in enumerate(node.outputs)]
 
+    live.update(body.inputs[:1] if scan.guard else ())
+
     while True:  # a carry that the body reads must also be computed, which may wake another
         wanted = find_wanted()
         live.update(compress(body.outputs, wanted))

@@ -6,7 +6,7 @@ import pytest
 from terminal import command, saved
 
 import spmdpart
-from spmdpart.compiler.search import best
+from spmdpart.compiler.best import best
 from spmdpart.inspect import answers
 from spmdpart.inspect.answers import explain
 from spmdpart.ir import F32, Builder, Graph, Label, Mesh, Origin, Port, TensorType, Value

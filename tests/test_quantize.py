@@ -253,3 +253,20 @@ def test_commands_make_up_write_and_read_8_bit_tensors(tmp_path, suffix):
         assert main(list(map(str, words))) == 0
     written = read_arrays(files[0])
     np.testing.assert_array_equal(read_arrays(files[1])["y"], written["c"] + written["e"])
+
+
+def test_devices_never_meet_in_different_exchanges():
+    """Converting f8 keeps some devices busy inside one conditional, while others would go on to the next."""
+    model = spmdpart.compile("""
+        import quant
+        mesh expert = 8
+        input x: f32[8, 512, 256] on [expert, _, _]
+        input gates: f32[8, 512, 16] on [expert, _, _]
+        routes = route_topk(gates, 1)
+        q = quant.dispatched(quant.quantize(x, f8), routes)
+        output y on [expert, _, _] = combine(cast(split(q.values, 0, expert), f32) * q.scale, routes)
+    """)
+    values = model.place({"x": np.full((8, 512, 256), 3), "gates": RNG.random((8, 512, 16))})
+    assert "fence(" in model.emit()
+    for _ in range(10):
+        np.testing.assert_allclose(model(**values)["y"], 3, 1e-6)

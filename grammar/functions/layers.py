@@ -11,9 +11,10 @@ from spmdpart.grammar.functions.reductions import any_
 from spmdpart.grammar.functions.registry import Integers, builtin, converted
 from spmdpart.grammar.functions.shapes import pairs, with_rank
 from spmdpart.grammar.promotion import common_kind, convert, promote, shape_of
-from spmdpart.grammar.values import Operand, Tensor, expected, strong
+from spmdpart.grammar.values import Operand, Tensor, expected, is_integer, strong
 from spmdpart.ir import BOOL, F32, I32, Shape, Value, ceil_div
 from spmdpart.ir.ops import Attention
+from spmdpart.ir.ops.attention import Causal
 from spmdpart.ir.ops.conv import Conv
 
 LONGEST_WINDOW = 2**30  # so that a position plus a window fits in i32
@@ -54,7 +55,9 @@ def attention(
         if not sinks:
             q, first, stop, visible = _open_blind_queries(b, q, first, stop, visible, scores[3])
         masks = [visible]
-    op = Attention(max(q.shape[3], 1) ** -0.5 if scale is None else float(scale), has_mask=bool(masks))
+    is_triangle = causal and q_offset is None and scores[1] == scores[3] > 0
+    hint = Causal(scores[3], window if is_integer(window) else scores[3]) if is_triangle else None
+    op = Attention(max(q.shape[3], 1) ** -0.5 if scale is None else float(scale), bool(masks), hint)
     result, logsumexp = b.add(op, q, k, v, first, stop, *masks)
     return b.reshape(_beside_sinks(b, result, logsumexp, sinks) if sinks else result, result_shape)
 

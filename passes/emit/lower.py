@@ -153,6 +153,11 @@ class _Writer:
 
     def scan(self, node: Node, scan: Scan) -> None:
         body, count = scan.body, scan.carries
+        if scan.guard:  # XLA would copy the operands of a conditional
+            once = self.function("if_due", body, {"carries": body.inputs}, body.outputs)
+            loop = f"lax.while_loop(lambda carries: carries[0] >= 0, {once}, {self.tuple_of(node.inputs)})"
+            self.line(f"{_tuple(self.define(node.outputs))} = {loop}")
+            return
         arguments = {"carries": body.inputs[:count], "slices": body.inputs[count:]}
         trip = self.function("trip", body, dict(arguments), body.outputs[:count], body.outputs[count:])
         operands = f"{self.tuple_of(node.inputs[:count])}, {self.tuple_of(node.inputs[count:])}"

@@ -36,11 +36,12 @@ class Exchanging(Op):
         return self.routed.name
 
     def rules(self, types: Types) -> Sequence[Rule]:
-        """In each of the last, the experts' axes also split one of the tokens' dimensions."""
+        """In each of the last, the experts' axes also split one of the tokens' dimensions, or all of them as one."""
         (tokens, buffer), rules = self.routed.factors(types), list(self.routed.rules(types))
-        for dim in range(1 if self.routed.capacity else len(tokens) - 1):
+        runs = [(dim, 1) for dim in range(1 if self.routed.capacity else len(tokens) - 1)]
+        for dim, count in [*runs, *[(0, len(runs))] * (len(runs) > 1)]:
             nested = Nested(tokens[dim], "expert")
-            own = (*tokens[:dim], nested, *tokens[dim + 1 :])
+            own = (*tokens[:dim], *[nested] * count, *tokens[dim + count :])
             rule = self.routed.signature(own, (*own[:-1], None), buffer)
             rules.append(replace(rule, across=["expert"], settled=nested if nested in rule.outputs[0] else ()))
         return rules
@@ -48,7 +49,8 @@ class Exchanging(Op):
     def accepts(self, types: Types, rule: Rule, shards: dict[Factor, int]) -> bool:
         devices, outer = shards.get("expert", 1), shards.get(0, 1)
         tiles_nest = not self.routed.capacity or outer == 1 or ceil_div(types[1].shape[0], outer) % devices == 0
-        can_exchange = devices > 1 and "slot" not in shards and tiles_nest
+        held = {factor.outer if isinstance(factor, Nested) else factor for factor in rule.inputs[1]}
+        can_exchange = devices > 1 and shards.keys() - held <= {"expert", "feature"} and tiles_nest
         return (can_exchange or not rule.across) and self.routed.accepts(types, rule, shards)
 
     def partition(self, b: Builder, tiles: Tiles) -> Values:

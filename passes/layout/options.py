@@ -12,8 +12,10 @@ import numpy as np
 from spmdpart.ir import Axes, Backend, Dims, Graph, Mesh, TensorType, Types, Value, closure
 from spmdpart.ir.kernel_sizes import CPU_BLOCK_ROWS, WITH_COPY, batch_of
 from spmdpart.ir.ops import Attending, Routed
+from spmdpart.ir.ops.control import Working
 from spmdpart.ir.ops.packed import has_grouped_matmul, usage
 from spmdpart.machine import Work, lasting_values
+from spmdpart.passes.layout.choices import Choice, site_keys
 from spmdpart.passes.layout.exchange import Exchanging, is_exchange, joint_moves
 from spmdpart.passes.layout.hints import Reach, reach
 from spmdpart.passes.layout.objective import Objective
@@ -43,6 +45,7 @@ class Setting(NamedTuple):
     passes: int  # over packed rows: the backward pass makes those that it reads again
     fused: tuple[bool, ...]  # for each operand and result
     copies: tuple[float, ...]  # of each result, that stay in memory for long
+    saves: bool
 
 
 class Options:
@@ -52,14 +55,25 @@ class Options:
         self.fused = objective.fused(graph)
         self.lasting = lasting_values(graph, objective.optimizer_state, self.fused)
         self.remade, self.may_pend = _remade(sites), _may_be_pending(sites)
-        self.splits_weights = cache(lambda axis: reach(sites, axis, (s for s in sites.all if s.role == "param")))
+        weights = [site for site in sites.all if site.role == "param" or isinstance(site.signature.op, Working)]
+        self.splits_weights = cache(lambda axis: reach(sites, axis, weights))
         self.setting, self.listed = cache(self._setting), cache(self._list)
+        self.sites, self.kept = sites, dict[Site, Strategy]()
+
+    def keep(self, choices: Sequence[Choice]) -> None:
+        """Leave the sites that these name no other strategy."""
+        by_key = {choice.site: choice for choice in choices}
+        for site, key in site_keys(self.sites.all).items() if choices else ():
+            if (choice := by_key.get(key)) and choice.rule < len(site.signature.rules):
+                self.kept[site] = _strategy(site.signature, self.mesh, Assignment(*choice[2:]), choice.rule)
 
     def unsplit(self, site: Site) -> Strategy:
         return _strategy(site.signature, self.mesh, Assignment.empty(site.signature), 0)
 
     def menu(self, site: Site, current: Strategy, axes: Axes, is_new: bool) -> Menu:
         """The site's strategies with `axes` placed anew and all others where `current` has them."""
+        if site in self.kept:
+            return Menu([self.kept[site]], np.zeros(1))
         freedoms = tuple(self._freedom(site, axis) for axis in axes)
         kept = None if is_new else current
         others = current.assignment.without(axes)
@@ -72,7 +86,7 @@ class Options:
         copies = tuple(self.lasting.get(value, 0) / site.times for value in site.defines)
         packed_dims = tuple(value.packing.dims if value.packing else () for value in values)
         passes = 1 + any(value in self.remade for value in site.defines)
-        return Setting(density, packed_dims, passes, tuple(value in self.fused for value in values), copies)
+        return Setting(density, packed_dims, passes, tuple(value in self.fused for value in values), copies, site.saves)
 
     def _freedom(self, site: Site, axis: str) -> Freedom:
         if axis in site.origin.manual:
@@ -109,6 +123,10 @@ class Options:
         if kept and kept not in strategies:
             strategies, violations = [*strategies, kept], [*violations, 0]
         penalty = VIOLATION_PENALTY * self.objective.byte * sum(t.bytes for t in signature.inputs) * (density or 0)
+        if setting.saves and signature.inputs:  # it keeps the shard, and the backward pass gathers that again
+            entry = signature.outputs[0] if signature.role == "stack" else signature.inputs[1]
+            penalty = VIOLATION_PENALTY * self.objective.byte * entry.bytes
+            violations = [sum(bool(f.hinted) and f.axis not in s.outputs[0].axes for f in freedoms) for s in strategies]
         costs = [
             self._cost(s, setting) + penalty * violation + self.objective.port_cost(UNHINTED * _unhinted(s, freedoms))
             for s, violation in zip(strategies, violations)

@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 
 from spmdpart.ir import Axes, Graph, Layout, Placement, TensorType, Value
+from spmdpart.passes.layout.choices import Choice
 from spmdpart.passes.layout.exchange import exchanged_dims, in_rounds
 from spmdpart.passes.layout.hints import Reach, reach
 from spmdpart.passes.layout.objective import Objective
@@ -54,12 +55,13 @@ class Plan:
         return self.strategies[site].outputs[position]
 
 
-def propagate(graph: Graph, objective: Objective) -> Plan:
+def propagate(graph: Graph, objective: Objective, choices: Sequence[Choice] = ()) -> Plan:
     """Choose every layout that the program leaves open.
 
     x on [d, _], w on [d, _]; y = x @ w  ->  the einsum takes x on [d, _] and w on [_, _], and y is on [d, _]
     """
     planner = Planner(graph, objective)
+    planner.options.keep(choices)
     planner.run()
     return planner.plan
 
@@ -77,6 +79,9 @@ class Planner:
         self.is_cut = len(sites.all) > MOST_UNCUT
 
     def run(self) -> None:
+        self.strategies |= self.options.kept
+        if len(self.options.kept) == len(self.strategies):
+            return
         is_small = len(self.axes) > 1 and self.joint_size() <= JOINT_BUDGET
         if is_small and not self.plan.objective.forces_splits:  # which splits are forced depends on the axes' order
             self.place(tuple(self.axes), is_new=True)

@@ -8,6 +8,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import cache, lru_cache
+from itertools import chain
 from typing import NamedTuple
 
 from spmdpart.ir import Axes, Builder, Layout, Mesh, Placement, Shape, TensorType, Transfer, Value, ceil_div, resized
@@ -113,14 +114,19 @@ def _routes(mesh: Mesh, source: Split, pending: tuple[Part, ...], target: Split)
 
     shared = sorted((Counter(p.size for p in source[clash]) & Counter(p.size for p in target[clash])).elements())
     start, end = (changed(split, clash, _sizes_first(split[clash], shared)) for split in (source, target))
+    # Halves against thirds: both ends cut the dimension into sixths, by parts that they leave idle.
+    source_rest, target_rest = start[clash][len(shared) :], end[clash][len(shared) :]
+    finer = changed(source, clash, source[clash] + target_rest), changed(target, clash, target[clash] + source_rest)
+    is_idle = all(len(parts := [*chain(*split), *busy]) == len(set(parts)) for split, busy in zip(finer, (pending, ())))
+    refined = via(*finer) if source_rest and target_rest and is_idle else []
     if (start, end) != (source, target):
-        return via(start, end)
-    # Halves against thirds: the source's share of the dimension waits on another, or is gathered.
+        return via(start, end) + refined
+    # Or the source's share of the dimension waits on another, or is gathered.
     cleared, rest = changed(source, clash, source[clash][: len(shared)]), source[clash][len(shared) :]
     stops = [changed(cleared, dim, cleared[dim] + rest) for dim in range(len(source)) if dim != clash]
     wanted = _counts(target)
     nesting = [s for s in stops if all(a % b == 0 or b % a == 0 for a, b in zip(_counts(s)[: clash + 1], wanted))]
-    return [legs for stop in [*nesting, cleared] for legs in via(stop, target)]
+    return [legs for stop in [*nesting, cleared] for legs in via(stop, target)] + refined
 
 
 def _sizes_first(parts: Sequence[Part], sizes: Sequence[int]) -> list[Part]:

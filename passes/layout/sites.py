@@ -11,6 +11,7 @@ from weakref import WeakValueDictionary
 from spmdpart.ir import Dims, Factor, Graph, Node, Op, Origin, Pin, Port, Rule, TensorType, Value, Values
 from spmdpart.ir.op import Nested
 from spmdpart.ir.ops import Pick, Scan, Shard
+from spmdpart.ir.ops.pipelining import PutAt
 
 Role = Literal["op", "input", "param", "state", "output", "carry", "slice", "stack"]
 
@@ -72,6 +73,7 @@ class Site:
     origin: Origin
     name: str
     size_names: Sequence[str | None] = ()
+    saves: bool = False  # it keeps a value for the backward pass, where memory is short
 
     @property
     def role(self) -> Role:
@@ -149,13 +151,16 @@ class Sites:
         if isinstance(op, Shard):
             name, pin = node.outputs[0].name or node.inputs[0].name or "the annotation", op.pin
         signature = _signature("slice" if isinstance(op, Pick) else "op", node.inputs, node.outputs, op, pin)
-        self._add(Site(node, signature, node.inputs, node.outputs, times, node.origin, name))
+        self._add(
+            Site(node, signature, node.inputs, node.outputs, times, node.origin, name, saves=isinstance(op, PutAt))
+        )
 
     def _add_loop(self, node: Node, scan: Scan, times: int) -> None:
         def add(role: Role, uses: tuple[Value, ...], defines: tuple[Value, ...], times: int) -> None:
-            self._add(Site(defines[0], _signature(role, uses, defines), uses, defines, times, node.origin, "the loop"))
+            signature, saves = _signature(role, uses, defines), role == "stack" and scan.remat
+            self._add(Site(defines[0], signature, uses, defines, times, node.origin, "the loop", saves=saves))
 
-        body, count, trips = scan.body, scan.carries, times * scan.length
+        body, count, trips = scan.body, scan.carries, round(times * scan.trips)
         for first, start, end, last in zip(node.inputs[:count], body.inputs, body.outputs, node.outputs):
             add("carry", (first, end), (start, last), trips)
             self.times[last] = times

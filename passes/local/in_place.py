@@ -1,11 +1,11 @@
 """Leaving a loop's stacks where they are. XLA copies each slice that a loop reads, and each that it writes back."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from itertools import zip_longest
 
-from spmdpart.ir import I32, Block, Graph, Node, TensorType, Value, walk
-from spmdpart.ir.ops import Iota, Pick, Reshape, Scan, Scatter
+from spmdpart.ir import I32, Block, Graph, Node, Scope, TensorType, Value, walk
+from spmdpart.ir.ops import AddAt, Cast, Iota, Pick, Reshape, Scan, Scatter
 from spmdpart.passes.prune import prune
 
 
@@ -20,12 +20,19 @@ def work_in_place(graph: Graph, picked: Collection[Value] = ()) -> Graph:
     """
     if not any(isinstance(node.op, Scan) for node in graph.nodes):
         return graph
-    return prune(replace(graph, nodes=_rewritten(graph.nodes, set(picked))))
+    return prune(replace(graph, nodes=_rewritten(graph.nodes, {port.value for port in graph.outputs}, set(picked))))
 
 
-def _rewritten(nodes: Sequence[Node], picked: set[Value]) -> tuple[Node, ...]:
-    groups = (_InPlace(node, node.op, picked).rewritten() if isinstance(node.op, Scan) else [node] for node in nodes)
-    return tuple(node for group in groups for node in group)
+def _rewritten(nodes: Sequence[Node], results: Collection[Value], picked: set[Value]) -> tuple[Node, ...]:
+    scope, rewritten, absorbed = Scope(nodes, results), list[Node](), set[Node]()
+    for node in nodes:
+        if isinstance(node.op, Scan):
+            loop = _InPlace(node, node.op, picked)
+            absorbed.update(loop.accumulate(scope))
+            rewritten += loop.rewritten()
+        elif node not in absorbed:
+            rewritten.append(node)
+    return tuple(rewritten)
 
 
 class _InPlace:
@@ -37,13 +44,36 @@ class _InPlace:
         self.ends, self.stacks = results[: scan.carries], results[scan.carries :]
         self.origin, self.scan, self.trip = node.origin, scan, Value(TensorType(I32, ()), "layer")
         self.picked = picked | {entry for stack, entry in self.slices if stack in picked}
-        self.nodes = list(_rewritten(scan.body.nodes, self.picked))
+        self.nodes = list(_rewritten(scan.body.nodes, scan.body.outputs, self.picked))
         # Who reads each value, and as which operand. A loop that hands it out reads it as none.
         self.readers: dict[Value, list[tuple[Node, str | None]]] = {value: [(node, None)] for _, value in results}
         for inner, _ in walk(self.nodes):
             values = inner.inputs + (inner.op.block.outputs if inner.op.block else ())
             for value, name in zip_longest(values, inner.op.operands):
                 self.readers.setdefault(value, []).append((inner, name))
+
+    def accumulate(self, scope: Scope) -> Iterator[Node]:
+        """A stack that is only added to an earlier total is never made. Gives the nodes that the loop takes over."""
+        for stack, entry in list(self.stacks):
+            user = scope.only_user(stack)
+            cast = user if user and isinstance(user.op, Cast) else None
+            term = cast.outputs[0] if cast else stack
+            add = scope.only_user(term)
+            if not (add and add.op.signs == (1, 1) and add.inputs[1] is term and add.inputs[0].type == term.type):
+                continue
+            if (total := add.inputs[0]) in scope.producers:
+                continue
+            before, after, wide = (
+                Value(total.type),
+                Value(total.type, total.name),
+                Value(TensorType(total.dtype, entry.shape)),
+            )
+            self.stacks.remove((stack, entry))
+            self.starts.append((total, before))
+            self.ends.append((add.outputs[0], after))
+            self.nodes.append(Node(Cast(total.dtype), (entry,), (wide,), add.origin))
+            self.nodes.append(Node(AddAt(), (before, wide, self.trip), (after,), add.origin))
+            yield from filter(None, [cast, add])
 
     def rewritten(self) -> list[Node]:
         """The trips' numbers, and the loop."""
@@ -54,6 +84,9 @@ class _InPlace:
                 case _ if entry in self.picked or (entry.rank and self.is_read_in_windows(entry)):
                     self.slices.remove((stack, entry))
                     self.nodes.insert(0, self.pick(stack, entry))
+        for position, node in enumerate(self.nodes):
+            if isinstance(node.op, Pick) and node.outputs[0].rank and self.is_read_in_windows(node.outputs[0]):
+                self.nodes[position] = node.with_op(deferred=True)
         trips = Value(TensorType(I32, (self.scan.length,)))
         operands, inputs = zip(*self.starts, *self.slices, (trips, self.trip))
         results, outputs = zip(*self.ends, *self.stacks)

@@ -72,7 +72,8 @@ class _Differentiator(_Stacking):
                 gradients = self.gradients[node.inputs[0]] = {loss: b.constant(1, loss.dtype, loss.shape)}
                 active = set(map(self, self.targets[node.inputs[0]]))
                 self.backward(leading_to([loss], self.nodes_in_reach()), gradients, active, lambda value: value)
-            return b.add(GradientOf(), self.total(gradients, target), target)
+            total = self.total(gradients, target)
+            return b.add(GradientOf(), total, target) if node.op.follows else [total]
 
     def nodes_in_reach(self) -> list[Node]:
         """Those of the open blocks. In a loop, a gradient reaches the stacks that it slices, but no earlier trip."""
@@ -167,7 +168,7 @@ class _Differentiator(_Stacking):
         sums = [self.plus(total, cotangents[v]) if v in cotangents else total for total, v in zip(sums, captured)]
         results = [self.total(cotangents, body.inputs[i]) for i in carries + slices]
         ends = [*results[: len(carries)], *sums]
-        carried, stacked = loop.close(ends, results[len(carries) :], reverse=not scan.reverse)
+        carried, stacked = loop.close(ends, results[len(carries) :], reverse=not scan.reverse, pipeline=scan.pipeline)
         terms: dict[Value, Value] = {}
         operands = [*(node.inputs[i] for i in carries), *captured, *(node.inputs[i] for i in slices)]
         self.accumulate(terms, active, zip(operands, [*carried, *stacked]))
@@ -177,8 +178,8 @@ class _Differentiator(_Stacking):
         """The body's values in the reversed loop: each is read from its stack, or made again.
 
         Made again are packed rows, which cannot be stacked, and whatever is cheap. That includes all that follows
-        from a slice of a weight, so a gathered weight is never stacked. With `remat` it is everything but integers:
-        keeping those means that rounding can never change a routing choice.
+        from a slice of a weight, so a gathered weight is never stacked. With `remat` it is everything but what the
+        loop `keeps`, and integers: keeping those means that rounding can never change a routing choice.
         """
         replay, stacks, body = _Recomputing(self.b, primal), self.stacks[node], scan.body
         outer = [*(stacks[value] for value in body.inputs[: scan.carries]), *node.inputs[scan.carries :]]
@@ -188,7 +189,8 @@ class _Differentiator(_Stacking):
             if not costly.isdisjoint(inner.uses) or inner.op.block or inner.flops:
                 costly.update(inner.outputs)
             is_cheap = costly.isdisjoint(inner.outputs) or _is_cheaper_than_its_stack(inner)
-            kept = [v for v in inner.outputs if v in stacks and not is_cheap and (v.dtype is I32 or not scan.remat)]
+            is_kept = not scan.remat or inner.call_site in scan.keeps
+            kept = [v for v in inner.outputs if v in stacks and not is_cheap and (v.dtype is I32 or is_kept)]
             if len(kept) < len(inner.outputs):
                 replay.visit([inner])
             replay.bind(kept, [loop.slice(primal(stacks[value])) for value in kept])

@@ -8,17 +8,18 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from spmdpart.ir import Graph, Node, Port, Rewriter, Schedule, Value
-from spmdpart.ir.ops import Grad, Restack, Scan
+from spmdpart.ir.ops import Cast, Grad, GradientOf, Restack, Scan
+from spmdpart.ir.ops.control import Working
 
 
 def mark_interleaved(graph: Graph, pipelines: dict[Node, Schedule]) -> Graph:
-    """Mark the ports that a pipeline with virtual stages slices, unless they are laid out against it."""
+    """Mark the ports whose layers a pipeline reorders or pads, unless they are laid out against it."""
     marked: dict[str, Port] = {}
     for node, schedule in pipelines.items():
         assert isinstance(node.op, Scan) and node.op.pipeline
         stages = (node.op.pipeline.axis,)
         for port in graph.inputs:
-            if schedule.virtual > 1 and port.kind != "input" and port.value in node.inputs[node.op.carries :]:
+            if schedule.is_reordered and port.kind != "input" and port.value in node.inputs[node.op.carries :]:
                 first, *rest = port.pin or (None,) * port.type.rank
                 if first in (None, stages) and not any(stages[0] in (axes or ()) for axes in rest):
                     marked.setdefault(port.name, replace(port, pin=(stages, *rest), interleaving=schedule))
@@ -55,7 +56,17 @@ class Interleaver(Rewriter):
         if isinstance(node.op, Restack):
             restack = self.in_stage_order if node.op.by_stage else self.in_layer_order
             return [restack(self(node.inputs[0]), node.op.schedule)]
-        return [self.gradient(*map(self, node.inputs))] if isinstance(node.op, Grad) else super().rewrite(node)
+        if isinstance(node.op, Grad):
+            return [self.gradient(*map(self, node.inputs))]
+        return super().rewrite(node) if node.op.block else self.copied(node, list(map(self, node.inputs)))
+
+    def copied(self, node: Node, operands: Sequence[Value]) -> Sequence[Value]:
+        """A cast or a marker works on a stack in the order in which it came."""
+        if not (operands and operands[0] in self.stored and isinstance(node.op, Cast | Working | GradientOf)):
+            return self.b.add(node.op, *operands)
+        schedule = self.stored[operands[0]][1]
+        stored = self.b.one(node.op, *(self.in_stage_order(x, schedule) for x in operands))
+        return [self.in_layer_order(stored, schedule)]
 
     def gradient(self, loss: Value, target: Value) -> Value:
         if target not in self.stored:
@@ -70,7 +81,7 @@ class Interleaver(Rewriter):
 
     def in_layer_order(self, stored: Value, schedule: Schedule) -> Value:
         stack = self.b.slice(self._swapped(stored, schedule.stages, schedule.virtual), 0, range(schedule.layers))
-        if schedule.virtual > 1:
+        if schedule.is_reordered:
             self.stored[stack] = stored, schedule
         return stack
 

@@ -2,25 +2,26 @@
 
 import math
 from dataclasses import replace
+from typing import Any
 
 from spmdpart.base import Error
-from spmdpart.ir import Graph, Node, Port, Value
+from spmdpart.ir import Graph, Node, Port, Value, edited
 from spmdpart.ir.ops import Pipeline, Scan
 
 # Beyond this many microbatches for each stage, the bubble is too small to matter.
 MOST_MICROBATCHES_PER_STAGE = 8
 
 
-def pipeline_layers(graph: Graph, axis: str) -> Graph:
-    """Each loop over layers gets as many microbatches as leave every device a row of each.
+def pipeline_layers(graph: Graph, axis: str, virtual: int = 1) -> Graph:
+    """Each long loop over layers gets as many microbatches as leave every device a row of each.
 
     repeat layer in L { ... }  ->  repeat layer in L (pipeline=axis, microbatches=n) { ... }
     """
     stages, loops = graph.mesh.size([axis]), layer_loops(graph)
-    stacks: set[Value] = set()
+    longest, stacks = max((node.op.trips for node in loops), default=0), set[Value]()
 
     def staged(node: Node) -> Node:
-        if node not in loops or not isinstance(scan := node.op, Scan):
+        if node not in loops or not isinstance(scan := node.op, Scan) or 2 * scan.length < longest:
             return node
         carried = max(node.inputs[: scan.carries], key=lambda value: value.type.size, default=None)
         if not (carried and carried.rank and scan.length >= stages):
@@ -29,7 +30,7 @@ def pipeline_layers(graph: Graph, axis: str) -> Graph:
         most = min(max(rows * stages // graph.mesh.devices, stages), MOST_MICROBATCHES_PER_STAGE * stages)
         count = max((n for n in divisors(rows) if n <= most), default=1)
         stacks.update(node.inputs[scan.carries :])
-        return replace(node, op=replace(scan, pipeline=Pipeline(axis, count)))
+        return replace(node, op=replace(scan, pipeline=Pipeline(axis, count, virtual)))
 
     def placed(port: Port) -> Port:
         """As the language does for what is declared in a pipeline's body, whose names have a dot."""
@@ -39,6 +40,14 @@ def pipeline_layers(graph: Graph, axis: str) -> Graph:
 
     nodes = tuple(map(staged, graph.nodes))
     return replace(graph, nodes=nodes, inputs=tuple(map(placed, graph.inputs)))
+
+
+def with_pipeline_options(graph: Graph, **options: Any) -> Graph:
+    def changed(node: Node) -> Node:
+        pipeline = node.op.pipeline if isinstance(node.op, Scan) else None
+        return node.with_op(pipeline=pipeline._replace(**options)) if pipeline else node
+
+    return replace(graph, nodes=edited(graph.nodes, changed))
 
 
 def layer_loops(graph: Graph) -> list[Node]:

@@ -1,12 +1,28 @@
-"""Cutting a loop's body into microbatches: which dimensions are cut, and which work must wait for the whole batch."""
+"""Cutting work into microbatches: which dimensions are cut, and which work must wait for the whole batch."""
 
 import math
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 
-from spmdpart.base import Error
-from spmdpart.ir import Block, Builder, Factor, Graph, Mesh, Node, Rewriter, Scope, Shape, Value, closure, resized
+from spmdpart.base import Error, Span
+from spmdpart.ir import (
+    Block,
+    Builder,
+    Factor,
+    Graph,
+    Mesh,
+    Node,
+    Origin,
+    Rewriter,
+    Scope,
+    Shape,
+    Value,
+    closure,
+    resized,
+    walk,
+)
 from spmdpart.ir.ops import Collective, DeviceIndex, Pipeline, Scan
+from spmdpart.ir.ops.routing import virtual_rows
 from spmdpart.passes.layout.sites import Site, Sites
 from spmdpart.passes.layout.strategies import Assignment, Strategy
 
@@ -28,6 +44,14 @@ class Microbatches:
         dim = self.dims.get(value)
         shape = value.shape
         return shape if dim is None or self.count == 1 else resized(shape, dim, shape[dim] // self.count)
+
+    def resized(self, node: Node) -> Node:
+        """With the op for one microbatch."""
+        result = node.outputs[0]
+        shape = self.shape(result)
+        if packing := result.packing:
+            shape = resized(shape, packing.dims[-1], virtual_rows(shape[packing.dims[-1]]))
+        return replace(node, op=node.op.with_shape(shape))
 
     def cut(self, b: Builder, x: Value, dim: int) -> Value:
         """[..., n, ...] -> [count, ..., n / count, ...]"""
@@ -75,40 +99,64 @@ def microbatches(loop: Node, scan: Scan, pipeline: Pipeline) -> Microbatches:
     if not carried:
         fix = "assign a tensor from outside in the body, as in h = h + f(h)"
         raise Error(f"this pipeline carries no tensor with a dimension {pipeline.dim} to cut", span, help=fix)
-    # Few values follow from a running total, and many from the activations.
-    main = max(carried, key=lambda value: (len(_dependents(body, [value], {})), value.type.size))
-    dims, factors = _follow(body, main, pipeline.dim)
+    main = main_carry(body, carried)
+    batch = cut_along(body.nodes, main, pipeline.dim, pipeline.microbatches, span, body.carried)
+    own = Scope(body.nodes).producers
+    for node, _ in walk(body.nodes):
+        if any(value in batch.sums and value not in own for value in node.outputs):
+            raise _mixes_rows(node.op.name, node.origin, "sums over the batch in an inner loop")
+    return batch
+
+
+def cut_along(
+    nodes: Sequence[Node],
+    start: Value,
+    dim: int,
+    count: int,
+    span: Span | None,
+    carried: Mapping[Value, Value] | None = None,
+    known: Container[Value] = (),
+) -> Microbatches:
+    """Follow a dimension of `start` through the factor rules. Raises `Error` if the nodes mix its rows.
+
+    They may read the sums in `known`, which the caller makes beforehand from the whole batch.
+    """
+    sites, pairs = Sites(Graph(Mesh(), (), tuple(nodes), ())), list((carried or {}).items())
+    dims, factors = _follow(sites, pairs, start, dim)
     rows = math.gcd(*(value.shape[dim] for value, dim in dims.items()))
-    if rows % pipeline.microbatches or not rows:
-        note = f"they cut dimension {pipeline.dim} of {main.name or 'the carried tensor'}, which is {main.type}"
-        message = f"{rows} rows do not divide into {pipeline.microbatches} microbatches"
-        raise Error(message, span, notes=[note], help="change microbatches, or name another dimension with dim=")
-    sums = []
+    if rows % count or not rows:
+        note = f"they cut dimension {dim} of {start.name or 'the carried tensor'}, which is {start.type}"
+        help = "change microbatches, or name another dimension with dim="
+        raise Error(f"{rows} rows do not divide into {count} microbatches", span, notes=[note], help=help)
     for site, factor in factors.items():
-        if not _treats_rows_alone(site, factor, pipeline.microbatches):
-            raise _mixes_rows(site)
-        if results := [value for value in site.defines if value not in dims]:
-            if site.key not in body.nodes:
-                raise _mixes_rows(site, "sums over the batch in an inner loop")
-            sums += results
+        if not _treats_rows_alone(site, factor, count):
+            raise _mixes_rows(site.name, site.origin)
+    sums = [value for site in factors for value in site.defines if value not in dims]
+
     # What follows from a sum over the batch is known only after the last microbatch, so no row may depend on it.
-    waiting = set(_dependents(body, sums, body.carried))
-    for node in body.nodes:
-        if not (waiting.isdisjoint(node.uses) or dims.keys().isdisjoint(node.uses + node.outputs)):
-            raise _needs_whole_batch(node)
-    return Microbatches(pipeline.microbatches, rows, dims, sums)
+    def onwards(value: Value) -> Iterator[Value]:
+        yield from (result for user, _ in sites.users.get(value, ()) for result in user.defines)
+        yield from (first for first, end in pairs if end is value)
+
+    waiting = closure((value for value in sums if value not in known), onwards).keys()
+    for site in sites.all:
+        if not (waiting.isdisjoint(site.uses) or dims.keys().isdisjoint(site.uses + site.defines)):
+            raise _needs_whole_batch(site)
+    return Microbatches(count, rows, dims, sums)
 
 
-def _follow(body: Block, start: Value, dim: int) -> tuple[dict[Value, int], dict[Site, Factor]]:
+def _follow(
+    sites: Sites, carried: Sequence[tuple[Value, Value]], start: Value, dim: int
+) -> tuple[dict[Value, int], dict[Site, Factor]]:
     """Every value and site that shares the dimension. Of a run of dimensions with one factor, the first is cut."""
-    sites, factors, dims = Sites(Graph(Mesh(), (), body.nodes, ())), dict[Site, Factor](), dict[Value, int]()
+    factors, dims = dict[Site, Factor](), dict[Value, int]()
 
     def onwards(place: tuple[Value, int]) -> Iterator[tuple[Value, int]]:
         value, dim = place
-        yield from ((other, dim) for pair in body.carried.items() if value in pair for other in pair)
+        yield from ((other, dim) for pair in carried if value in pair for other in pair)
         for site, factor in sites.factors(value, dim):
             if factor is None or factors.setdefault(site, factor) != factor or dims.setdefault(value, dim) != dim:
-                raise _mixes_rows(site)
+                raise _mixes_rows(site.name, site.origin)
             yield from site.dimensions(factor)
 
     return dict(closure([(start, dim)], onwards).keys()), factors
@@ -124,25 +172,20 @@ def _treats_rows_alone(site: Site, factor: Factor, count: int) -> bool:
     return not any(isinstance(node.op, DeviceIndex | Collective) for node in nodes)
 
 
-def _dependents(body: Block, values: Iterable[Value], carried: Mapping[Value, Value]) -> Collection[Value]:
-    """What follows from the values, in this trip and through the `carried` ones in later trips."""
-    users = Scope(body.nodes).users
-
-    def onwards(value: Value) -> Iterator[Value]:
-        yield from (result for user in users.get(value, ()) for result in user.outputs)
-        yield from (start for start, end in carried.items() if end is value)
-
-    return closure(values, onwards)
+def main_carry(body: Block, carries: Iterable[Value]) -> Value:
+    """Few values follow from a running total, and many from the activations."""
+    scope = Scope(body.nodes)
+    return max(carries, key=lambda value: (len(scope.descendants(scope.users.get(value, ()))), value.type.size))
 
 
 _FIX = "move it out of the loop, or cut another dimension with dim="
 
 
-def _needs_whole_batch(node: Node) -> Error:
-    message = f"{node.op.name} mixes rows, since it uses a sum over the batch, so it cannot be pipelined"
-    note = "a pipeline finishes such sums after its last microbatch: they can feed only losses and counts"
-    return Error(message, node.origin.span, notes=[note], help=_FIX)
+def _needs_whole_batch(site: Site) -> Error:
+    message = f"{site.name} mixes rows, since it uses a sum over the batch, so it cannot run in microbatches"
+    note = "such sums are finished after the last microbatch: they can feed only losses and counts"
+    return Error(message, site.origin.span, notes=[note], help=_FIX)
 
 
-def _mixes_rows(site: Site, what: str = "mixes the rows of different microbatches") -> Error:
-    return Error(f"{site.name} {what}, so it cannot be pipelined", site.origin.span, help=_FIX)
+def _mixes_rows(name: str, origin: Origin, what: str = "mixes the rows of different microbatches") -> Error:
+    return Error(f"{name} {what}, so it cannot run in microbatches", origin.span, help=_FIX)

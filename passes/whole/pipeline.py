@@ -1,13 +1,16 @@
-"""Pipelines: a loop over layers becomes a loop over ticks, in which stages hand microbatches on to each other."""
+"""Pipelines: a loop over layers becomes a loop over ticks, in which stages hand microbatches on to each other.
 
-from collections.abc import Sequence
+This is the forward pass, wherever it stands. Its gradient runs the same ticks in reverse, which is GPipe's order.
+"""
+
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from spmdpart.base import Error
-from spmdpart.ir import BOOL, F16, F32, Builder, Loop, Mesh, Rewriter, Schedule, resized
+from spmdpart.ir import BOOL, F16, F32, Builder, Loop, Mesh, Rewriter, Schedule
 from spmdpart.ir.graph import Graph, Node, Origin, Value, edited, walk
 from spmdpart.ir.ops import AddAt, EnterStage, GateGradient, Grad, Handoff, LeaveStage, Pick, Pipeline, Scan, Shard
-from spmdpart.ir.ops.routing import virtual_rows
+from spmdpart.ir.ops.routing import Routed
 from spmdpart.ir.reasons import NextStage
 from spmdpart.passes.prune import prune
 from spmdpart.passes.whole.interleave import Interleaver, mark_interleaved
@@ -51,7 +54,7 @@ class _Expander(Interleaver):
             return super().rewrite(node)
         scan = node.op
         assert isinstance(scan, Scan) and scan.pipeline
-        _check_body(scan, scan.pipeline, self.mesh)
+        check_body(scan, scan.pipeline, self.mesh)
         batch = microbatches(node, scan, scan.pipeline)
         finals, stacks = _Ticks(self, node, scan, scan.pipeline.axis, self.found[node], batch).build()
         epilogue = FromTotals(self.b, self, {value: stacks[value] for value in batch.sums})
@@ -61,7 +64,7 @@ class _Expander(Interleaver):
         return [own or other for own, other in zip(staged, rest)]
 
 
-def _check_body(scan: Scan, pipeline: Pipeline, mesh: Mesh) -> None:
+def check_body(scan: Scan, pipeline: Pipeline, mesh: Mesh) -> None:
     for node, _ in walk(scan.body.nodes):
         if isinstance(node.op, Scan) and node.op.pipeline and mesh.size([node.op.pipeline.axis]) > 1:
             fix = "use virtual= on the outer one"
@@ -73,22 +76,35 @@ def _check_body(scan: Scan, pipeline: Pipeline, mesh: Mesh) -> None:
             raise Error(message, node.origin.span, help="use another axis here")
 
 
-class _Layer(Rewriter):
-    """The body at the size of a microbatch."""
+class OnStage(Rewriter):
+    """Copies nodes to where each stage holds its own values.
 
-    def __init__(self, b: Builder, axis: str, batch: Microbatches) -> None:
-        super().__init__(b)
-        self.axis, self.batch = axis, batch
+    An idle stage routes no tokens. Its rows of zeros would all choose the same experts, and take many rounds.
+    """
+
+    def __init__(self, b: Builder, axis: str, is_busy: Value, outer: Callable[[Value], Value] = lambda x: x) -> None:
+        super().__init__(b, outer)
+        self.axis, self.is_busy = axis, is_busy
 
     def origin(self, node: Node) -> Origin:
         return node.origin._replace(manual=(self.axis,))
 
     def rewrite(self, node: Node) -> Sequence[Value]:
-        result = node.outputs[0]
-        shape = self.batch.shape(result)
-        if packing := result.packing:
-            shape = resized(shape, packing.dims[-1], virtual_rows(shape[packing.dims[-1]]))
-        return super().rewrite(replace(node, op=node.op.with_shape(shape)))
+        if not isinstance(node.op, Routed) or node.op.capacity:
+            return super().rewrite(node)
+        operands = {name: self(x) for name, x in node.operands.items()}
+        return self.b.add(node.op, *(operands | {"slots": self.b.where(self.is_busy, operands["slots"], -1)}).values())
+
+
+class _Layer(OnStage):
+    """The body at the size of a microbatch."""
+
+    def __init__(self, b: Builder, axis: str, is_busy: Value, batch: Microbatches) -> None:
+        super().__init__(b, axis, is_busy)
+        self.batch = batch
+
+    def rewrite(self, node: Node) -> Sequence[Value]:
+        return super().rewrite(self.batch.resized(node))
 
 
 class _Ticks:
@@ -128,8 +144,7 @@ class _Ticks:
         count, virtuals = schedule.microbatches, schedule.virtual
         stage = self.enter(b.positions((schedule.stages,), 0))
         loop = Loop(b, schedule.ticks)
-        step = b.apply("sub", loop.index, stage)
-        microbatch, virtual = schedule.task(step, b.apply)
+        microbatch, virtual = schedule.task("forward", schedule.step("forward", loop.index, stage, b.apply), b.apply)
         is_busy = b.apply("and", b.apply("ge", microbatch, 0), b.apply("lt", microbatch, count))
         microbatch = b.apply("minimum", b.apply("maximum", microbatch, 0), count - 1)
         both = b.apply("add", b.mul(microbatch, virtuals), virtual)
@@ -164,11 +179,11 @@ class _Ticks:
     ) -> tuple[Sequence[Value], Sequence[Value]]:
         """One virtual stage. A layer that only pads the count leaves the carries as they are."""
         b, schedule, body = self.b, self.schedule, self.scan.body
-        loop, layer = Loop(b, schedule.stage_layers), _Layer(b, self.axis, self.batch)
+        loop = Loop(b, schedule.stage_layers)
         is_real = b.apply("lt", b.apply("add", b.mul(place, schedule.stage_layers), loop.index), schedule.layers)
         is_padded = schedule.padded_layers > schedule.layers
         counts = b.apply("and", is_busy, is_real) if is_padded else is_busy
-        starts = list(map(loop.carry, carried))
+        starts, layer = list(map(loop.carry, carried)), _Layer(b, self.axis, counts, self.batch)
         operands = [
             *starts,
             *(loop.slice(given[v]) for v in body.inputs[len(starts) :]),
@@ -183,7 +198,9 @@ class _Ticks:
             b.where(is_real, layer(end), start) if is_padded else layer(end) for start, end in zip(starts, self.ends)
         ]
         entries = [b.unrounded(layer(value)) if value in self.batch.sums else layer(value) for value in stacks]
-        return loop.close(ends, [b.where(counts, entry, 0) for entry in entries], remat=self.scan.remat)
+        return loop.close(
+            ends, [b.where(counts, entry, 0) for entry in entries], remat=self.scan.remat, keeps=self.scan.keeps
+        )
 
     def pin(self, rank: int) -> tuple[tuple[str, ...] | None, ...]:
         return (self.axis,), *[None] * rank

@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
 from spmdpart.base import Error, Source
+from spmdpart.compiler.best import best
 from spmdpart.compiler.compile import Compiled
 from spmdpart.compiler.program import Options, Program, target_of
-from spmdpart.compiler.search import best
+from spmdpart.compiler.saved import SavedPlan
 from spmdpart.inspect.report import report, too_large
 from spmdpart.inspect.schema import Report
 from spmdpart.ir import Graph, Mesh, Port, Value
@@ -31,8 +32,19 @@ def compile(text: str, **options: Unpack[Options]) -> Model:
 
 
 def build(source: Source, directory: Path | None, options: Options) -> Model:
-    target = target_of(options)
-    return Model(Program.parse(source, directory, options), target, own_devices(options))
+    return Model(*parsed(source, directory, options))
+
+
+def parsed(
+    source: Source, directory: Path | None, options: Options
+) -> tuple[Program, Target, jax.sharding.Mesh | None, SavedPlan | None]:
+    """The arguments of a `Model`."""
+    target, path = target_of(options), options.get("plan")
+    if path is None:
+        return Program.parse(source, directory, options), target, own_devices(options), None
+    saved = SavedPlan.read(path)
+    saved.require_fit(program := Program.parse(source, directory, saved.completing(options)))
+    return program, target, None, saved
 
 
 def own_devices(options: Options) -> jax.sharding.Mesh | None:
@@ -43,8 +55,10 @@ def own_devices(options: Options) -> jax.sharding.Mesh | None:
 class Model:
     """A compiled program. Call it with its inputs, params and state by name, to get its outputs and new state."""
 
-    def __init__(self, program: Program, target: Target, devices: jax.sharding.Mesh | None = None) -> None:
-        self.program, self._target, self._devices = program, target, devices
+    def __init__(
+        self, program: Program, target: Target, devices: jax.sharding.Mesh | None = None, saved: SavedPlan | None = None
+    ) -> None:
+        self.program, self._target, self._devices, self._saved = program, target, devices, saved
         if devices is None and "jax" in sys.modules:
             from spmdpart.runtime.devices import request_fake_devices
 
@@ -55,7 +69,7 @@ class Model:
     @cached_property
     def target(self) -> Target:
         """If no hardware was named, that of the caller's devices, or of JAX's if it has started by now."""
-        if self._target.hardware or "jax" not in sys.modules:
+        if self._saved or self._target.hardware or "jax" not in sys.modules:
             return self._target
         from spmdpart.runtime.topology import devices_for, found_hardware
 
@@ -64,11 +78,11 @@ class Model:
     @cached_property
     def compiled(self) -> Compiled:
         """The plan is made when it is first needed."""
-        return best(self.program, self.target)
+        return (self._saved.compiled if self._saved else best)(self.program, self.target)
 
     def with_graph(self, graph: Graph) -> Model:
         """Another program, compiled in the same way for the same devices."""
-        return Model(Program(graph), self._target, self.mesh)
+        return Model(self.program.derived(graph), self._target, self.mesh, self._saved)
 
     @cached_property
     def inputs(self) -> dict[str, Port]:

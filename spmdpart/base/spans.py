@@ -1,7 +1,8 @@
 """Places in a program's text."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import PurePath
 from typing import NamedTuple, TypedDict
 
 
@@ -9,6 +10,7 @@ from typing import NamedTuple, TypedDict
 class Source:
     name: str
     text: str
+    is_main: bool = field(default=True, kw_only=True)  # or else another file includes or imports it
 
     @cached_property
     def lines(self) -> list[str]:
@@ -27,6 +29,11 @@ class Span(NamedTuple):
     def __str__(self) -> str:
         return f"{self.source.name}:{self.line}:{self.column}"
 
+    @property
+    def number(self) -> str:
+        """The line, as `explain` takes it: 12, or decoder:58 if it is not in the main file."""
+        return str(self.line) if self.source.is_main else f"{PurePath(self.source.name).stem}:{self.line}"
+
     def excerpt(self) -> list[str]:
         """The span's first line, with carets under it."""
         text = self.source.lines[self.line - 1]
@@ -39,7 +46,8 @@ class Span(NamedTuple):
 class Place(TypedDict):
     file: str | None
     line: int | None
+    number: str | None  # as `Span.number`
 
 
 def place_of(span: Span | None) -> Place:
-    return Place(file=span.source.name, line=span.line) if span else Place(file=None, line=None)
+    return Place(file=span and span.source.name, line=span and span.line, number=span and span.number)

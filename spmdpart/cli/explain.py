@@ -7,7 +7,12 @@ from spmdpart.cli.options import add_program, load_model, natural
 def add_arguments(parser: ArgumentParser) -> None:
     add_program(parser)
     add = parser.add_argument
-    add("about", nargs="?", metavar="NAME|LINE", help="one tensor or line (default: the whole program)")
+    add(
+        "about",
+        nargs="?",
+        metavar="NAME|LINE",
+        help="one tensor, or a line such as 12 or decoder:58 (default: the whole program)",
+    )
     add(
         "--top", type=natural, default=4, metavar="N", help="how many collectives and annotations to weigh (default: 4)"
     )
@@ -24,9 +29,9 @@ def run(args: Namespace) -> int:
     from spmdpart.inspect.answers import explain
     from spmdpart.inspect.tensors import find_tensors
 
-    is_line = args.about is not None and args.about.isdecimal() and len(args.about) < 20
+    is_line = args.about is not None and args.about.rpartition(":")[2].isdecimal()
     with working("weighing the alternatives"):
-        answer = explain(compiled, int(args.about) if is_line else args.about, args.top)
+        answer = explain(compiled, args.about, args.top)
     if args.json:
         print(json.dumps(answer, indent=2))
         return 0

@@ -6,6 +6,7 @@ import math
 import re
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from spmdpart.base import Error
@@ -39,6 +40,9 @@ def add_program(parser: ArgumentParser, grad: bool = True) -> None:
     add("file", metavar="FILE", help="a .spmd program, a bundled example, or a Hugging Face checkpoint")
     add("--program", metavar="FILE", help="your own .spmd program for a checkpoint")
     add("--mesh", action="append", default=[], metavar="AXIS=N,...", help="sizes for the mesh axes")
+    add("--parallel", metavar="KEY=N,...", help="in place of a mesh: sizes for tp, cp, pp, vp, ep, fsdp and mbs")
+    add("--devices", type=int, metavar="N", help="for --parallel or plan: how many there are")
+    add("--plan", type=Path, metavar="FILE", help="exactly the plan that `plan --save` wrote")
     add("--set", action="append", default=[], metavar="NAME=VALUE", help="override a const")
     add("--layout", action="append", default=[], metavar="NAME=LAYOUT", help="such as 'wo=[expert, _, _]'")
     add("--hardware", metavar="NAME", help="minimise predicted time on h100, tpu-v5p, ... or a TOML file")
@@ -68,6 +72,9 @@ def compile_options(args: Namespace) -> Options:
         raise Error(f"--mesh takes whole numbers, not {wrong[0]}", help="write it like --mesh data=2,model=4")
     return {
         "mesh": {axis: int(size) for axis, size in sizes.items()},
+        "parallel": args.parallel,
+        "devices": args.devices,
+        "plan": args.plan,
         "consts": {name: constant_expression(text) for name, text in assignments("--set", args.set, "S=512").items()},
         "layouts": assignments("--layout", args.layout, "'wo=[expert, _, _]'"),
         "grad": getattr(args, "grad", None),

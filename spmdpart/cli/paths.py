@@ -11,7 +11,7 @@ from spmdpart.base import Error
 from spmdpart.train.places import RunPath, is_url, run_parts
 
 # The options that name what a command writes. Every other option whose value is a path names what it reads.
-OUTPUTS = ("out", "export")
+OUTPUTS = ("out", "export", "save")
 
 
 class Use(NamedTuple):

@@ -97,4 +97,7 @@ def _second(args: Namespace) -> Namespace:
     add_program(parser)
     if args.versus[0].startswith("-"):
         return parser.parse_args([*args.versus, "--", args.file], Namespace(**options))
-    return parser.parse_args(args.versus, Namespace(**options | {"mesh": [], "set": [], "layout": []}))
+    return parser.parse_args(
+        args.versus,
+        Namespace(**options | {"mesh": [], "set": [], "layout": [], "parallel": None, "devices": None, "plan": None}),
+    )

@@ -62,7 +62,7 @@ def run(args: Namespace) -> int:
     settings = _settings(args)
     check_destination(args.export, coming=args.out)
     require_extra("train", "training", "optax", "orbax", "tokenizers")
-    args.optimizer_state = WHOLE_MOMENTS[args.optimizer]
+    args.optimizer_state, args.grad = WHOLE_MOMENTS[args.optimizer], ""  # the trainer adds the gradients
     model = load_on_devices(args)
 
     from spmdpart.cli.resuming import describe

@@ -8,9 +8,9 @@ from itertools import permutations
 from spmdpart.base import Error
 from spmdpart.compiler.compile import Compiled, decided
 from spmdpart.compiler.decisions import Decisions
+from spmdpart.compiler.parallel import STAGE
 from spmdpart.compiler.program import Program
-from spmdpart.compiler.search import Search
-from spmdpart.grammar.limits import MAX_DEVICES
+from spmdpart.compiler.search import LayoutSearch
 from spmdpart.ir import Graph, Mesh, Pin, walk
 from spmdpart.ir.groups import prime_parts
 from spmdpart.ir.ops import Scan, Shard
@@ -18,8 +18,8 @@ from spmdpart.machine import Target
 from spmdpart.passes.whole.layer_pipeline import divisors, layer_loops
 from spmdpart.passes.whole.pipeline import schedules
 
-# The axes for a program that names none, and the one that we add for a pipeline.
-AXES, STAGE = ("data", "model"), "stage"
+# The axes for a program that names none.
+AXES = "data", "model"
 # With more meshes than this, the search climbs from the simplest ones and does not try them all.
 MOST_MESHES = 24
 
@@ -31,15 +31,11 @@ def mesh_rank(compiled: Compiled) -> tuple[int, float, int]:
     return compiled.overflow, float(f"{compiled.timing.total:.6g}"), sum(n > 1 for n in compiled.final.mesh.shape)
 
 
-class MeshSearch(Search):
+class MeshSearch(LayoutSearch):
     """The `kept` axes keep their sizes, and every annotation stays. A program without a mesh is given axes."""
 
     def __init__(self, program: Program, target: Target, devices: int, kept: Iterable[str], has_mesh: bool) -> None:
         super().__init__(program, target)
-        if not target.hardware:
-            raise Error("a search needs hardware to predict times for", help="add --hardware h100, for example")
-        if not (isinstance(devices, int) and 1 <= devices <= MAX_DEVICES):
-            raise Error(f"there cannot be {devices!r} devices", help=f"give a number from 1 to {MAX_DEVICES:,}")
         graph, self.has_mesh = program.graph, has_mesh
         self.fixed = {axis: size for axis, size in graph.mesh.sizes.items() if axis in kept}
         self.spare, rest = divmod(devices, math.prod(self.fixed.values()))
@@ -54,8 +50,7 @@ class MeshSearch(Search):
         self.may_pipeline = bool(layer_loops(graph)) and not has_pipeline and STAGE not in self.axes
         self.found: dict[object, Compiled | Error] = {}
 
-    def run(self) -> list[Compiled]:
-        """Every plan that was tried, the best first."""
+    def explore(self) -> None:
         self.try_all(self.first_meshes())
         if not self.ranked:
             raise next(error for error in self.found.values() if isinstance(error, Error))
@@ -64,7 +59,6 @@ class MeshSearch(Search):
             self.found[self.key(mesh)] = min(best, self.fitted(best.decisions), self.overlapped(best), key=mesh_rank)
             self.try_all(self.neighbours(mesh))
             settled = mesh
-        return self.ranked
 
     def overlapped(self, found: Compiled) -> Compiled:
         """The planner sees no overlap, so it plans again with collectives as cheap as they have turned out to be."""

@@ -6,12 +6,15 @@ from typing import Any, TypedDict
 from spmdpart.base import Error, Span, place_of
 from spmdpart.compiler.compile import Compiled
 from spmdpart.compiler.decisions import Decisions
-from spmdpart.compiler.mesh_search import STAGE, MeshSearch
-from spmdpart.compiler.search import Search
+from spmdpart.compiler.mesh_search import MeshSearch
+from spmdpart.compiler.parallel import STAGE
+from spmdpart.compiler.search import LayoutSearch, Search
 from spmdpart.ir import Graph, Layout, Pin, format_pin
 from spmdpart.ir.ops import Scan
 from spmdpart.machine import step_time
 from spmdpart.passes.local.pack import pack
+from spmdpart.passes.local.peel import peel
+from spmdpart.passes.whole.remat import Stretch
 
 # Annotations bring a plan back if its predicted time grows by no more than this share.
 TOLERANCE = 0.03
@@ -26,17 +29,19 @@ class Pinning(TypedDict):
     peak: int
 
 
-def annotations(search: MeshSearch, wanted: Compiled, file: str, profile: str) -> Pinning:
+def annotations(search: LayoutSearch, wanted: Compiled, file: str, profile: str) -> Pinning:
     """Pin the ports first, and then named tensors too.
 
     Nothing can annotate a backward pass, so if those do not do, the options also name the hardware.
     """
     hardware = search.target.hardware
     assert hardware is not None
+    if not isinstance(search, MeshSearch):
+        return _as_options(wanted, profile)
 
     def unhidden(compiled: Compiled) -> float:
         """Overlap comes from naming the hardware, and so says nothing about the annotations."""
-        timing = step_time(pack(compiled.partitioned), hardware)
+        timing = step_time(pack(peel(compiled.partitioned)), hardware)
         return timing.compute + timing.communication
 
     goal = unhidden(wanted) * (1 + TOLERANCE)
@@ -46,14 +51,20 @@ def annotations(search: MeshSearch, wanted: Compiled, file: str, profile: str) -
         if attempts[-1][:2] <= (wanted.overflow, goal):
             break
     *_, layouts, compiled = min(attempts)
-    seconds = step_time(compiled.final, hardware).total
+    seconds = step_time(compiled.final, hardware).total + wanted.update.total
     options: dict[str, Any] = {"mesh": compiled.final.mesh.sizes, "layouts": layouts}
     if compiled.hardware:
         options["hardware"] = profile
-    if compiled.decisions.memory_price or not all(stretch.is_loop for stretch in compiled.recomputed):
+    if compiled.decisions.memory_price or not all(map(_is_whole_loop, compiled.recomputed)):
         options["memory"] = compiled.target.limit
     edits = list(_edits(search, compiled, file))
     return {"options": options, "edits": edits, "seconds": seconds, "peak": compiled.memory.peak.total}
+
+
+def _as_options(wanted: Compiled, profile: str) -> Pinning:
+    options = {"parallel": str(wanted.decisions.parallel), "devices": wanted.final.mesh.devices, "hardware": profile}
+    options |= {"memory": wanted.target.memory} if wanted.target.memory else {}
+    return {"options": options, "edits": [], "seconds": wanted.timing.total, "peak": wanted.memory.peak.total}
 
 
 def _attempts(search: Search, wanted: Compiled) -> Iterator[tuple[dict[str, str], Compiled]]:
@@ -95,11 +106,17 @@ def _edits(search: MeshSearch, compiled: Compiled, file: str) -> Iterator[dict[s
     """What options cannot say: each is a text to add to one statement."""
     if compiled.decisions.pipeline and search.has_mesh:
         yield {"statement": "mesh", "file": file, "line": None, "add": f"{STAGE} = {compiled.final.mesh.size([STAGE])}"}
-    additions = [(stretch.nodes[0].origin.span, "remat=true") for stretch in compiled.recomputed if stretch.is_loop]
+    additions = [
+        (stretch.nodes[0].origin.span, "remat=true") for stretch in filter(_is_whole_loop, compiled.recomputed)
+    ]
     if compiled.decisions.pipeline:
         additions += _pipelines(compiled.elaborated)
     for span, text in dict.fromkeys(additions):
         yield {"statement": "repeat", **place_of(span), "add": text}
+
+
+def _is_whole_loop(stretch: Stretch) -> bool:
+    return stretch.kind == "repeat" and not stretch.keeps
 
 
 def _pipelines(graph: Graph) -> list[tuple[Span | None, str]]:

@@ -10,18 +10,12 @@ from functools import cache
 from spmdpart.compiler.compile import Compiled, compile, decided
 from spmdpart.compiler.decisions import Decisions
 from spmdpart.compiler.program import Program
-from spmdpart.ir import Graph
 from spmdpart.machine import Target
 from spmdpart.passes.layout.exchange import is_exchange
 from spmdpart.passes.whole.remat import candidates
 
 # The prices that are tried, as the steps that it is worth to free all of a device's memory.
 MEMORY_PRICES = (0, 1 / 16, 1 / 4, 1, 16, 1024)
-
-
-def best(program: Program | Graph, target: Target) -> Compiled:
-    """On the program's own mesh."""
-    return Search(program if isinstance(program, Program) else Program(program), target).best(Decisions())
 
 
 class Search:
@@ -33,11 +27,14 @@ class Search:
 
     def best(self, given: Decisions) -> Compiled:
         """With the mesh, the pins and the pipeline that are given."""
-        best = self.fitted(given._replace(minimises_time=bool(self.target.hardware)))
+        return self.or_fewest_bytes(self.fitted(given._replace(minimises_time=bool(self.target.hardware))))
+
+    def or_fewest_bytes(self, best: Compiled) -> Compiled:
+        """The planner can end in a local optimum, and naming the hardware must never make a program slower."""
         if not self.target.hardware or best.final.mesh.devices == 1:
             return best
-        # The planner can end in a local optimum, and naming the hardware must never make a program slower.
-        return min(best, self.compiled(given._replace(recomputed=best.decisions.recomputed)), key=_rank)
+        plain = best.decisions._replace(minimises_time=False, exchanges=False, memory_price=0)
+        return min(best, self.compiled(plain), key=_rank)
 
     def fitted(self, given: Decisions) -> Compiled:
         """The fastest that fits, or else the one that comes nearest."""
@@ -76,6 +73,29 @@ class Search:
         if not given.minimises_time or not any(map(is_exchange, compiled.plan.strategies.values())):
             return compiled
         return min(self.compiled(given._replace(exchanges=False)), compiled, key=_rank)
+
+
+class LayoutSearch(Search):
+    """A search over several meshes. If it is interrupted, it gives what it has."""
+
+    is_interrupted = False
+
+    def run(self) -> list[Compiled]:
+        """The best plan of each layout that was tried, the best first."""
+        try:
+            self.explore()
+        except KeyboardInterrupt:
+            if not self.ranked:
+                raise
+            self.is_interrupted = True
+        return self.ranked
+
+    def explore(self) -> None:
+        raise NotImplementedError
+
+    @property
+    def ranked(self) -> list[Compiled]:
+        raise NotImplementedError
 
 
 def _rank(compiled: Compiled) -> tuple[int, float]:

@@ -4,11 +4,11 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Unpack
+from typing import Unpack, cast
 
 from spmdpart.api.model import Model, build
 from spmdpart.base import Error, Source, read_text, suggestion
-from spmdpart.compiler.program import Options
+from spmdpart.compiler.program import Options, SearchOptions
 from spmdpart.grammar.digest import digest
 from spmdpart.grammar.parser import read_source
 from spmdpart.grammar.statements import LIBRARY
@@ -38,14 +38,16 @@ def find_plans(
     program: Name | None = None,
     sweep: Mapping[str, Sequence[object]] | None = None,
     tpot: float | None = None,
-    **options: Unpack[Options],
+    **options: Unpack[SearchOptions],
 ) -> Plans:
     """The `plans` that fit, fastest first, and `annotations` that pin the first. If none fits, `problem` says why.
+
+    `saved` is the first as JSON data, for a file that the option `plan` reads.
 
     With a `sweep` of consts, each combination of their values gets its best plan, or else a place in `refused`.
     With `tpot`, the most seconds for a step, they are ranked by tokens per second, each with its best batch `B`.
     """
-    return plans(*find_source(path, program), devices, sweep, options, tpot)
+    return plans(*find_source(path, program), devices, sweep, cast(Options, options), tpot)
 
 
 def find_source(path: Name, program: Name | None = None) -> tuple[Source, Path]:

@@ -8,9 +8,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
-from spmdpart.api.model import Model, own_devices
+from spmdpart.api.model import Model, parsed
 from spmdpart.base import Error
-from spmdpart.compiler.program import Options, Program, target_of
+from spmdpart.compiler.program import Options, Program
 from spmdpart.grammar.checkpoints import Field, StoredName
 from spmdpart.hub.checkpoint import Checkpoint
 from spmdpart.hub.config import head_prefixes, is_own_format
@@ -30,8 +30,7 @@ class PretrainedModel(Model):
     def __init__(self, checkpoint: Checkpoint, program: Path | None, options: Options) -> None:
         self._is_own_format = is_own_format(checkpoint.config)
         source, directory = checkpoint.source(program)
-        target = target_of(options)
-        super().__init__(Program.parse(source, directory, options), target, own_devices(options))
+        super().__init__(*parsed(source, directory, options))
         self.checkpoint, self._config = checkpoint, source.config
         # A user's program may want only a part of the model, as the multi-token head does.
         is_head = (options.get("consts") or {}).get("multi_token")

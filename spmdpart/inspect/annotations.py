@@ -5,13 +5,14 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from spmdpart.base import Span, place_of
+from spmdpart.compiler.best import best
 from spmdpart.compiler.compile import Compiled
-from spmdpart.compiler.search import best
 from spmdpart.inspect.labels import annotation_label, annotator
 from spmdpart.inspect.schema import AnnotationAnswer
 from spmdpart.inspect.traffic import Traffic, difference
-from spmdpart.ir import Graph, Node, Port, Rewriter, Value, format_pin, walk
+from spmdpart.ir import Axes, Graph, Node, Port, Rewriter, Value, closure, format_pin, walk
 from spmdpart.ir.ops import Shard
+from spmdpart.passes.layout.propagate import Plan
 from spmdpart.passes.layout.sites import Site
 
 
@@ -24,9 +25,24 @@ def suspects(compiled: Compiled, moved: Iterable[Traffic]) -> list[Span]:
         for reason in traffic.reasons:
             # The annotation that a value is moved to meet is the likeliest to be needless.
             weights = {s.origin.span: 1 + (s is reason.site) for s in reason.annotations if _says_anything(s)}
+            weights |= {site.origin.span: 2 for site in _forbidding(compiled.plan, reason.site, traffic.axes)}
             share = traffic.bytes // len(traffic.reasons)
             stakes.update({span: weight * share for span, weight in weights.items() if span and span in written})
     return [span for span, _ in stakes.most_common()]
+
+
+def _forbidding(plan: Plan, start: Site | None, axes: Axes) -> list[Site]:
+    """The annotations that follow a site, with no split over the axes on the way, and leave those no dimension."""
+
+    def is_whole(site: Site) -> bool:
+        return not any(axis in layout.axes for layout in plan.strategies[site].outputs for axis in axes)
+
+    def onwards(site: Site) -> Iterable[Site]:
+        values = site.defines if site.signature.pin is None and is_whole(site) else ()
+        return (user for value in values for user, _ in plan.sites.users.get(value, ()))
+
+    found = closure(filter(None, [start]), onwards)
+    return [site for site in found if site.role == "op" and _says_anything(site) and is_whole(site)]
 
 
 def _says_anything(site: Site) -> bool:
@@ -41,6 +57,7 @@ def removal(compiled: Compiled, span: Span) -> AnnotationAnswer:
     return {
         **place_of(span),
         "library": annotator(sites[0]) if sites else None,
+        "call": sites[0].origin.label.call if sites else None,
         "layouts": {annotation_label(site): format_pin(site.signature.pin or ()) for site in sites},
         "without": difference(compiled, other),
         "new_layouts": {s.name: str(after[s.name]) for s in sites if s.is_port and after[s.name] != before[s.name]},

@@ -1,5 +1,6 @@
 """What to call an op, a tensor or a dimension, in the words of the program's author."""
 
+from spmdpart.base import Span
 from spmdpart.ir import Origin, Value
 from spmdpart.ir.ops import GradientOf
 from spmdpart.passes.layout.sites import Site, Sites
@@ -10,8 +11,8 @@ def is_written(name: str, origin: Origin) -> bool:
     return name.rpartition(".")[2] in origin.label.assigned
 
 
-def at_line(site: Site) -> str:
-    return f" (line {site.origin.span.line})" if site.origin.span else ""
+def at_line(span: Span | None) -> str:
+    return f" (line {span.number})" if span else ""
 
 
 def op_label(site: Site) -> str:
@@ -37,6 +38,8 @@ def value_label(sites: Sites, value: Value) -> str:
     if not name and isinstance(site.signature.op, GradientOf) and site.uses[1].name:
         return f"the gradient of {site.uses[1].name}"
     if not name:
+        if (op := site.signature.op) and op.is_copy and len(site.uses) == 1 and _is_weight(sites, site.uses[0]):
+            return value_label(sites, site.uses[0])
         if site.role == "op":
             is_backward = site.origin.phase == "backward"
             return f"a gradient in {op_label(site)}" if is_backward else f"the result of {op_label(site)}"
@@ -47,6 +50,14 @@ def value_label(sites: Sites, value: Value) -> str:
     if site.origin.phase == "backward" and name.startswith("d"):
         return f"the gradient of {name[1:]}"
     return f"{name} in {callee}" if site.role == "op" and callee else name
+
+
+def _is_weight(sites: Sites, value: Value) -> bool:
+    """Whether it is a param, a layer's part of one, or a copy of either."""
+    site = sites.producers[value][0] if value in sites.producers else None
+    if site and (site.role == "slice" or (site.signature.op and site.signature.op.is_copy)):
+        return _is_weight(sites, site.uses[0])
+    return site is not None and site.role == "param"
 
 
 def annotation_label(site: Site) -> str:

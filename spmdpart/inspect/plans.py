@@ -9,11 +9,15 @@ from typing import Any, NamedTuple
 from spmdpart.base import Error, Source, format_seconds
 from spmdpart.compiler.compile import Compiled
 from spmdpart.compiler.mesh_search import MeshSearch, mesh_rank
+from spmdpart.compiler.parallel import parsed, require_devices
+from spmdpart.compiler.parallel_search import ParallelSearch
 from spmdpart.compiler.pinning import annotations
 from spmdpart.compiler.program import Options, Program, target_of
+from spmdpart.compiler.saved import saved_form
 from spmdpart.grammar.parser import parse
 from spmdpart.inspect.report import as_declared, counts, too_large
 from spmdpart.inspect.schema import PlanReport, Plans
+from spmdpart.inspect.speed import tokens_per_second
 from spmdpart.passes.whole.pipeline import schedules
 
 # Under a bound on time, the batch grows by this factor, and is then bisected to within this share of itself.
@@ -23,7 +27,7 @@ BATCH_GROWTH, BATCH_PRECISION, LARGEST_BATCH = 8, 1 / 16, 2**21
 class Candidate(NamedTuple):
     found: Compiled
     consts: dict[str, object]
-    search: MeshSearch
+    search: MeshSearch | ParallelSearch
 
 
 def plans(
@@ -44,12 +48,27 @@ def plans(
         raise Error(f"consts must be a dict, not {given!r}", help="write {name: value}")
     if not isinstance(sweep, Mapping) or not all(map(_are_values, sweep.values())):
         raise Error(f"a sweep needs a list of values for each const, not {sweep!r}", help='write {"E": [32, 64]}')
+    if not target.hardware:
+        raise Error("a search needs hardware to predict times for", help="add --hardware h100, for example")
+    if options.get("plan"):
+        raise Error("a search makes its own plan", help="use --save to write it, and --plan with other commands")
+    require_devices(devices)
     searches_batch = bool(tpot) and "B" not in {*sweep, *given}
+
+    def search_of(own: Options) -> MeshSearch | ParallelSearch:
+        """A training step is laid out in Megatron's words, if its program allows that and the caller has not begun."""
+        if own.get("parallel") is not None or (own.get("grad") and not (kept or own.get("layouts"))):
+            sizes = parsed(own.get("parallel") or {})
+            try:
+                return ParallelSearch(Program.parse(source, directory, own | {"parallel": {}}), target, devices, sizes)
+            except Error:
+                if own.get("parallel") is not None:
+                    raise
+        return MeshSearch(Program.parse(source, directory, own), target, devices, kept, has_mesh)
 
     def searched(consts: dict[str, object]) -> list[Candidate]:
         nonlocal tried
-        program = Program.parse(source, directory, options | {"consts": {**given, **consts}})
-        ranked = (search := MeshSearch(program, target, devices, kept, has_mesh)).run()
+        ranked = (search := search_of(options | {"consts": {**given, **consts}})).run()
         tried += len(ranked)
         return [Candidate(found, consts, search) for found in (ranked[:1] if consts else ranked)]
 
@@ -67,12 +86,14 @@ def plans(
             candidates += [min(_batches(searched, consts, unfit), key=rank)] if searches_batch else searched(consts)
         except Error as error:
             refusals.append((consts, error))
+        if candidates and candidates[-1].search.is_interrupted:
+            break
     if not candidates:
         raise refusals[0][1]
     candidates.sort(key=rank)
     problems = [unfit(candidate.found) for candidate in candidates]
     refusals += [(candidate.consts, error) for candidate, error in zip(candidates, problems) if sweep and error]
-    (best, _, search), problem = candidates[0], problems[0]
+    (best, consts, search), problem = candidates[0], problems[0]
     assert best.hardware and best.target.limit
     return {
         "hardware": best.hardware.name,
@@ -82,6 +103,8 @@ def plans(
         "plans": [_describe(c.consts, c.found, bool(tpot)) for c, error in zip(candidates, problems) if not error],
         "refused": [{"consts": _texts(consts), "reason": error.message} for consts, error in refusals],
         "annotations": None if problem else annotations(search, best, source.name, str(options["hardware"])),
+        "saved": None if problem else saved_form(search.program, best, options | {"consts": {**given, **consts}}),
+        "interrupted": any(candidate.search.is_interrupted for candidate in candidates),
         "problem": _problem(best, problem) if problem else None,
     }
 
@@ -96,6 +119,8 @@ def _batches(
     while batch <= LARGEST_BATCH and not (beyond and beyond - within <= max(within * BATCH_PRECISION, 1)):
         (candidate,) = searched(consts | {"B": batch})
         yield candidate
+        if candidate.search.is_interrupted:
+            return
         within, beyond = (within, batch) if unfit(candidate.found) else (batch, beyond)
         batch = _roundest(within, beyond) if beyond else batch * BATCH_GROWTH
 
@@ -107,11 +132,11 @@ def _roundest(low: int, high: int) -> int:
 
 
 def _tokens_per_second(compiled: Compiled) -> float:
-    ports = {port.name: port for port in compiled.final.inputs}
-    if "tokens" not in ports or "labels" in ports:
+    names = {port.name for port in compiled.final.inputs}
+    if "tokens" not in names or "labels" in names:
         message = "a bound on the time for each token needs a step of generation, with tokens and without labels"
         raise Error(message, help="for a checkpoint, add --set task=generate,S=1")
-    return ports["tokens"].type.size / compiled.timing.total
+    return tokens_per_second(compiled) or 0
 
 
 def _too_slow(compiled: Compiled, tpot: float | None) -> Error | None:

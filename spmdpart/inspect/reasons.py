@@ -64,14 +64,14 @@ def _resharding(plan: Plan, value: Value, user: Site, position: int) -> Why:
         given = _causes(plan, producer, producing.rule.outputs[output], moved)
         arrives = f"{subject} arrives {_lying(source, given)}"
         if producer in given or _is_annotated(producer, source, target):
-            given, arrives = {}, f"{subject} arrives as {source}, as annotated{at_line(producer)}"
+            given, arrives = {}, f"{subject} arrives as {source}, as annotated{at_line(producer.origin.span)}"
 
     staying = {axis for old, new in zip(source.dims, target.dims) for axis in old if axis in new}
     changing = moved - staying or moved
     taken = _causes(plan, user, consuming.rule.inputs[position], changing)
     if user in taken or _is_annotated(user, source, target):
         who = f"{library} annotates it" if (library := annotator(user)) else "it is annotated"
-        needs = f"{who} as {target}{at_line(user)}"
+        needs = f"{who} as {target}{at_line(user.origin.span)}"
     else:
         who = f"the {user.role} {user.name}" if user.is_port else op_label(user)
         needs = f"{who} needs {'the total' if reduced else 'it'}"
@@ -146,8 +146,8 @@ def _dimension(causes: Causes) -> str:
 
 def _because(causes: Causes) -> str:
     first, *others = causes
-    return _like(causes) if others else f"because {annotation_label(first)} is{at_line(first)}"
+    return _like(causes) if others else f"because {annotation_label(first)} is{at_line(first.origin.span)}"
 
 
 def _like(causes: Causes) -> str:
-    return f"to match {listed(annotation_label(site) + at_line(site) for site in causes)}"
+    return f"to match {listed(annotation_label(site) + at_line(site.origin.span) for site in causes)}"

@@ -8,8 +8,10 @@ from spmdpart.base import Error, format_bytes, place_of
 from spmdpart.compiler.compile import Compiled
 from spmdpart.inspect import schema
 from spmdpart.inspect.reasons import Why, why
+from spmdpart.inspect.speed import time_by_line, tokens_per_second, utilisation
 from spmdpart.ir import Graph, Layout, Mesh, Node, Placement, Port, Transfer, walk
 from spmdpart.ir.ops.exchange import SendRows
+from spmdpart.machine import Timing
 from spmdpart.passes.layout.propagate import Plan
 
 LARGEST_SHOWN = 10
@@ -59,6 +61,7 @@ def counts(compiled: Compiled) -> schema.Counts:
         by_level.update({name: size * collective.times for name, size in _by_level(collective, compiled).items()})
     return {
         "mesh": graph.mesh.sizes,
+        "parallel": compiled.decisions.parallel and str(compiled.decisions.parallel),
         "parameters": sum(port.type.size for port in graph.inputs if port.kind == "param"),
         "parameter_bytes_per_device": weight_bytes(graph),
         "bytes_per_device": sum(collective.bytes * collective.times for collective in moved),
@@ -76,6 +79,9 @@ def predictions(compiled: Compiled) -> schema.Predictions:
     return {
         "hardware": hardware.name if hardware else None,
         "seconds": parts if hardware else None,
+        "mfu": utilisation(compiled),
+        "tokens_per_second": tokens_per_second(compiled),
+        "lines": time_by_line(compiled),
         "memory": {
             "peak": peak.total,
             "weights": peak.bytes["weights"],
@@ -125,8 +131,8 @@ def _remat(compiled: Compiled) -> schema.RematReport:
     return {
         **cost([pair for nodes in lines.values() for pair in nodes]),
         "chosen": [
-            {"kind": "repeat" if stretch.is_loop else "lines", **place_of(stretch.span), "last_line": stretch.last_line}
-            for stretch in compiled.recomputed
+            {"kind": s.kind, **place_of(s.span), "last_line": s.last_line, "kept_ops": len(s.keeps)}
+            for s in compiled.recomputed
         ],
         "lines": [{**place_of(nodes[0][0].origin.span), **cost(nodes)} for nodes in lines.values()],
     }
@@ -149,13 +155,18 @@ def _tensor(placement: Placement, mesh: Mesh) -> schema.TensorReport:
     }
 
 
+def timing_of(collective: Collective, compiled: Compiled) -> Timing:
+    """A node's collectives share its time equally."""
+    return Timing(*(part / len(collective.node.transfers) for part in compiled.times.get(collective.node, Timing())))
+
+
 def _by_level(collective: Collective, compiled: Compiled) -> dict[str, int]:
     crossings = compiled.hardware.crossings(collective.transfer) if compiled.hardware else []
     return {crossing.level.name: round(crossing.bytes) for crossing in crossings}
 
 
 def _describe(collective: Collective, compiled: Compiled) -> schema.CollectiveReport:
-    origin = collective.node.origin
+    origin, seconds = collective.node.origin, timing_of(collective, compiled)
     return {
         "kind": collective.transfer.kind,
         "axes": list(collective.transfer.axes),
@@ -166,4 +177,5 @@ def _describe(collective: Collective, compiled: Compiled) -> schema.CollectiveRe
         **place_of(origin.span),
         "phase": origin.phase,
         "reason": str(collective.why),
+        "predicted": {"seconds": seconds.communication, "exposed": seconds.exposed} if compiled.hardware else None,
     }

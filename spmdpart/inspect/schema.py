@@ -24,6 +24,7 @@ class CollectiveReport(Place):
     bytes_by_level: dict[str, int]
     phase: Phase
     reason: str
+    predicted: dict[str, float] | None  # over all its runs: its `seconds`, and how many of them are `exposed`
 
 
 class Seconds(TypedDict):
@@ -31,6 +32,11 @@ class Seconds(TypedDict):
     compute: float
     exposed: float
     hidden: float
+
+
+class TimedLine(Place):
+    compute: float
+    exposed: float
 
 
 class BufferReport(Place):
@@ -63,8 +69,9 @@ class RecomputedLine(Place, Recomputation):
 
 
 class RecomputedStretch(Place):
-    kind: Literal["repeat", "lines"]
+    kind: Literal["repeat", "lines", "logits"]
     last_line: int | None
+    kept_ops: int  # the calls in a repeat whose matmuls are not computed again
 
 
 class RematReport(Recomputation):
@@ -75,12 +82,16 @@ class RematReport(Recomputation):
 class Predictions(TypedDict):
     hardware: str | None
     seconds: Seconds | None
+    mfu: float | None  # the model's own FLOPs, without recomputation or padding, over those of the peak rate
+    tokens_per_second: float | None  # on all devices together
+    lines: list[TimedLine]  # the slowest first, and the optimiser's update with no place
     memory: MemoryReport
     remat: RematReport
 
 
 class Counts(TypedDict):
     mesh: dict[str, int]
+    parallel: str | None
     parameters: int
     parameter_bytes_per_device: int
     bytes_per_device: int
@@ -125,6 +136,7 @@ class TrafficAnswer(TrafficSummary):
 
 class AnnotationAnswer(Place):
     library: str | None
+    call: str | None
     layouts: dict[str, str]
     without: Difference
     new_layouts: dict[str, str]
@@ -151,6 +163,7 @@ class TensorAnswer(Place):
 
 
 class Answer(TypedDict):
+    schedule: str | None  # why a pipeline's backward pass waits for all of its forward pass, if it does
     totals: Totals
     tensors: list[TensorAnswer]
     collectives: list[TrafficAnswer]
@@ -174,4 +187,6 @@ class Plans(TypedDict):
     plans: list[PlanReport]
     refused: list[dict[str, Any]]  # `consts`, and the `reason`
     annotations: Pinning | None
+    saved: dict[str, Any] | None
+    interrupted: bool
     problem: dict[str, Any] | None  # the arguments of an `Error`

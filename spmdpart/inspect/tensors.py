@@ -117,11 +117,7 @@ def _trace(plan: Plan, tensor: Tensor, dim: int, axis: str) -> schema.Split:
         (site, factor), pin = found, found[0].signature.pin
         if pin is not None and isinstance(factor, int) and axis in (pin[factor] or ()):
             _, *trail = closure([found], lambda place: [before[place]])
-            cause = {"name": annotation_label(site), "line": _line(site), "dimension": factor}
-            ops = [{"op": op_label(step), "line": _line(step)} for step, _ in trail if step.role == "op"]
+            cause = {"name": annotation_label(site), **place_of(site.origin.span), "dimension": factor}
+            ops = [{"op": op_label(step), **place_of(step.origin.span)} for step, _ in trail if step.role == "op"]
             return schema.Split(dimension=dim, axis=axis, annotation=cause, is_own=site is tensor.site, through=ops)
     return schema.Split(dimension=dim, axis=axis, annotation=None, is_own=False, through=[])
-
-
-def _line(site: Site) -> int | None:
-    return site.origin.span and site.origin.span.line

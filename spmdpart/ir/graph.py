@@ -6,7 +6,7 @@ value is a whole tensor; after it, one device's tile.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
@@ -128,6 +128,11 @@ class Node:
         """That of the first packed rows that it reads or makes."""
         return next((value.packing for value in self.inputs + self.outputs if value.packing), None)
 
+    @property
+    def call_site(self) -> Hashable:
+        """What it shares with its copies at other sizes, and with like ops of the same call."""
+        return self.origin.span, self.op.name, self.op.attributes
+
     def with_op(self, **changes: Any) -> Node:
         return replace(self, op=replace(self.op, **changes))
 
@@ -183,6 +188,7 @@ class Port:
     is_frozen: bool = False  # for a gradient: it is zero, since the loss's does not reach that param
     checkpoint: object = None  # where a checkpoint keeps this param
     interleaving: Schedule | None = None  # the pipeline in whose stage order the leading dimension is stored
+    replicas: Axes = ()  # the axes that split this param only between steps
 
     @property
     def span(self) -> Span | None:
@@ -233,7 +239,7 @@ def walk(nodes: Iterable[Node], times: int = 1) -> Iterator[tuple[Node, int]]:
     for node in nodes:
         yield node, times
         if node.op.block:
-            yield from walk(node.op.block.nodes, times * node.op.trips)
+            yield from walk(node.op.block.nodes, round(times * node.op.trips))
 
 
 def edited(nodes: Iterable[Node], edit: Callable[[Node], Node]) -> tuple[Node, ...]:

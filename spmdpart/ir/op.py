@@ -124,8 +124,8 @@ class Op(_Record):
         return None
 
     @property
-    def trips(self) -> int:
-        """How often `block` runs."""
+    def trips(self) -> float:
+        """How often `block` runs, in the mean."""
         return 1
 
     @property
@@ -247,8 +247,20 @@ class Op(_Record):
         """Work on the matrix units. The planner never saves bytes by repeating it."""
         return 0
 
+    def occupancy(self, flops: float, entries: float, half_rate_size: float) -> float:
+        """The FLOPs that the matrix units could do in its time. `entries` are those of its operands and results.
+
+        A matmul runs at half its rate if one of its three sizes is `half_rate_size`, as in Hockney's model.
+        """
+        return flops + 2 * half_rate_size * entries
+
     def transfers(self, types: Types) -> Sequence[Transfer]:
         return ()
+
+    @property
+    def nests_collectives(self) -> bool:
+        """Whether its code has them in a loop or a conditional."""
+        return False
 
     def on(self, backend: Backend, types: Types) -> Op:
         """The op with the kernel that it has there, which decides its work, its scratch and its code."""

@@ -78,4 +78,4 @@ class Printer:
             return "for each round" if isinstance(node.op, Rounds) else "for each block of an expert's rows"
         self.names |= {inner: self.names[outer] for inner, outer in zip(body.inputs, node.inputs)}
         self.define(body.inputs[: node.op.carries])
-        return f"repeat {node.op.length}"
+        return "if a microbatch is due" if node.op.guard else f"repeat {node.op.length}"

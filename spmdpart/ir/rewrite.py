@@ -69,6 +69,9 @@ class Rewriter:
 
     def run(self, graph: Graph) -> Graph:
         self.visit(graph.nodes)
+        return self.finished(graph)
+
+    def finished(self, graph: Graph) -> Graph:
         outputs = tuple(replace(port, value=self(port.value)) for port in graph.outputs)
         names = {name: self(value) for name, value in graph.names.items()}
         return Graph(graph.mesh, graph.inputs, self.b.nodes, outputs, names)

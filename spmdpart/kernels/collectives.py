@@ -10,6 +10,7 @@ import numpy as np
 from jax import lax
 
 from spmdpart.ir.shifts import Parcel, Shift, rounds_of
+from spmdpart.kernels.devices import on_cpu
 
 
 class Ranks(NamedTuple):
@@ -48,6 +49,14 @@ def reorder(x: jax.Array, source: Ranks, target: Ranks) -> Any:
 def rotate(x: jax.Array, ranks: Ranks, by: int, wrap: bool) -> Any:
     size = len(ranks.groups()[0])
     return ranks.send(x, [(rank, (rank + by) % size) for rank in range(size) if wrap or 0 <= rank + by < size])
+
+
+def fence(x: jax.Array, awaited: jax.Array) -> jax.Array:
+    """`x`, once `awaited` is there. A CPU's threads ignore a barrier, so it serves only to hide a constant."""
+    if not (on_cpu() and awaited.size):
+        return x
+    is_unchanged = (awaited.ravel()[0] != 0) | lax.optimization_barrier(jnp.array(True))
+    return jnp.where(is_unchanged, x, jnp.zeros((), x.dtype))
 
 
 def float_extreme(collective: Callable[..., Any], x: jax.Array, axes: Any) -> jax.Array:

@@ -25,6 +25,7 @@ class Level(NamedTuple):
     bandwidth: float
     latency: float
     dimensions: int = 0
+    wraps_from: int = 0  # a torus of fewer units has no wrap-around links
 
     def seconds(self, kind: str, bytes: float, members: float, units: float) -> float:
         """A collective among `members` of the `units` that this level joins."""
@@ -34,9 +35,10 @@ class Level(NamedTuple):
         # The torus is as near to a cube as can be, and the group is a smaller torus along its share of the dimensions.
         spanned = max(self.dimensions * math.log(members) / math.log(units), 1)
         side = math.pow(members, 1 / spanned)
-        links = max(min(2 * spanned, members - 1), 1)
+        directions = 2 if units >= self.wraps_from else 1
+        links = max(min(directions * spanned, members - 1), 1)
         mean_hops = max(spanned * side / 4, 1) if kind == "AllToAll" else 1
-        return passes * self.latency * spanned * side / 2 + bytes * mean_hops / (links * self.bandwidth)
+        return passes * self.latency * spanned * side / directions + bytes * mean_hops / (links * self.bandwidth)
 
 
 class Crossing(NamedTuple):
@@ -60,12 +62,14 @@ class Hardware:
     ragged_all_to_all: bool = False
     cpu: bool = False  # the kernels work in smaller tiles there
     kernels: Backend | None = None  # those that an accelerator runs, if the profile says
+    sustained: float = 1  # the share of the peak rate that a large matmul reaches
+    half_rate_size: float = 0
 
     def roofline(self, flops: float, dtype: DType, bytes: float) -> float:
         """The seconds for an op that reads and writes `bytes`. One that does nothing is free."""
         if not (flops or bytes):
             return 0
-        return self.op_latency + max(flops / self.flops[dtype], bytes / self.memory_bandwidth)
+        return self.op_latency + max(flops / (self.flops[dtype] * self.sustained), bytes / self.memory_bandwidth)
 
     def seconds(self, transfer: Transfer) -> float:
         """An AllToAll uses all its levels at once, and other collectives take them in turn."""

@@ -1,9 +1,9 @@
 """Predicted memory of one device over a step, from the lifetimes of the final graph's values."""
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, zip_longest
 from typing import Literal, NamedTuple
 
 from spmdpart.base import Span
@@ -55,10 +55,10 @@ def lasting_values(graph: Graph, optimizer_state: int, fused: Collection[Value])
     saved = [x for node in graph.nodes if node.origin.phase == "forward" for x in node.outputs if x in late]
     stacks = [x for node in nodes if node.op.block for x in node.outputs[node.op.block.carries :]]
     found = {x: 1.0 for x in (*(port.value for port in graph.inputs), *saved, *stacks) if not x.packing}
-    return found | {x: 2 + optimizer_bytes(x.dtype, optimizer_state) / x.dtype.itemsize for x in _trained(graph)}
+    return found | {x: 2 + optimizer_bytes(x.dtype, optimizer_state) / x.dtype.itemsize for x in trained_weights(graph)}
 
 
-def _trained(graph: Graph) -> set[Value]:
+def trained_weights(graph: Graph) -> set[Value]:
     names = {port.follows for port in graph.outputs if not port.is_frozen}
     return {port.value for port in graph.inputs if port.kind == "param" and port.name in names}
 
@@ -73,14 +73,14 @@ class Timeline:
         self._fused = fused_values(graph)
         # The buffers that a reader of each value touches: its own, or else those that it is computed from.
         self._reads: dict[Value, set[Buffer]] = {}
-        trained = _trained(graph)
+        trained = trained_weights(graph)
         for port in graph.inputs:
             self._hold(port.value, port.name, port.span, "weights" if port.kind == "param" else "activations")
             bytes = port.value.type.size * optimizer_bytes(port.type.dtype, optimizer_state)
             if bytes and port.value in trained:
                 self.buffers.append(Buffer(f"optimizer:{port.name}", port.value, bytes, "optimizer", port.span, 0, 0))
         self._arguments = set(self.buffers)
-        self._block(graph.nodes)
+        self._block(graph.nodes, {})
         self._nodes.append(None)
         for port in graph.outputs:
             for value in _forms(port.value, graph):
@@ -132,12 +132,13 @@ class Timeline:
             buffer.last = self._now
         return buffers
 
-    def _block(self, nodes: Sequence[Node]) -> None:
+    def _block(self, nodes: Sequence[Node], carried: Mapping[Value, Value]) -> None:
         for node in nodes:
             self._nodes.append(node)
             op, result = node.op, node.outputs[0]
             is_carried = op.aliasing and node.inputs and node.inputs[0] in self._carried
-            if op.aliasing == "view" or (op.aliasing == "update" and is_carried):
+            is_last_use = is_carried and carried.get(node.inputs[0]) is result and not op.block
+            if op.aliasing == "view" or (op.aliasing == "update" and is_carried) or is_last_use:
                 self._read(node.inputs)
                 self._reads[result] = self._reads[node.inputs[0]]
                 self._carried.update([result] if is_carried else ())
@@ -145,8 +146,13 @@ class Timeline:
                 self._reads[result] = self._read(node.inputs)
             else:
                 self._read(node.inputs)
-                for value in node.outputs:
-                    self._hold(value, op.name, node.origin.span)
+                carries = node.inputs[: op.block.carries] if op.block and op.aliasing else ()
+                for value, first in zip_longest(node.outputs, carries):
+                    if first in self._carried:  # an inner loop goes on in the outer one's memory
+                        self._reads[value] = self._reads[first]
+                        self._carried.add(value)
+                    else:
+                        self._hold(value, op.name, node.origin.span)
                 start = self._now
                 if op.block:
                     self._loop(node, op.block)
@@ -165,7 +171,7 @@ class Timeline:
                 self._reads[inner] = self._reads[stack]
             else:
                 self._hold(inner, "slice", node.origin.span)
-        self._block(body.nodes)
+        self._block(body.nodes, body.carried)
         self._read([*node.inputs[carries:], *body.captured, *node.outputs])
 
     def _work_in_place(self) -> None:

@@ -44,7 +44,7 @@ def memory_size(size: object) -> int:
 
 
 def _hardware(name: str, data: dict[str, Any]) -> Hardware:
-    optional = ["name", "op_latency", "ragged_all_to_all", "cpu", "kernels"]
+    optional = ["name", "op_latency", "ragged_all_to_all", "cpu", "kernels", "sustained", "half_rate_size", "reserved"]
     _check_keys("the profile", data, ["flops", "memory", "memory_bandwidth", "levels"], optional)
     _check_keys("flops", data["flops"], [F32], list(DType))
     if not (isinstance(data["levels"], list) and data["levels"]):
@@ -55,16 +55,21 @@ def _hardware(name: str, data: dict[str, Any]) -> Hardware:
         raise Error("each level must have its own name, and join more devices than the one before it")
     if data.get("kernels") not in (None, "hopper", "tpu", "xla"):
         raise Error(f"kernels must be hopper, tpu or xla, not {data['kernels']!r}")
+    memory = memory_size(data["memory"]) - (memory_size(data["reserved"]) if "reserved" in data else 0)
+    if memory <= 0 or not 0 < (sustained := _number("sustained", data.get("sustained", 1), least=0)) <= 1:
+        raise Error("reserved must be less than memory" if memory <= 0 else "sustained must be above 0 and at most 1")
     return Hardware(
         str(data.get("name", name)),
         {dtype: _number(f"flops.{dtype}", _rate(data["flops"], dtype)) for dtype in DType},
-        memory_size(data["memory"]),
+        memory,
         _number("memory_bandwidth", data["memory_bandwidth"]),
         levels,
         _number("op_latency", data.get("op_latency", 0), least=0),
         _flag(data, "ragged_all_to_all"),
         _flag(data, "cpu"),
         kernels=data.get("kernels"),
+        sustained=sustained,
+        half_rate_size=_number("half_rate_size", data.get("half_rate_size", 0), least=0),
     )
 
 
@@ -74,12 +79,14 @@ def _rate(flops: dict[str, object], dtype: DType) -> object:
 
 
 def _level(data: dict[str, Any]) -> Level:
-    _check_keys("a level", data, ["name", "bandwidth", "latency"], ["devices", "torus_dimensions"])
-    for key in ("devices", "torus_dimensions"):
+    _check_keys(
+        "a level", data, ["name", "bandwidth", "latency"], counts := ["devices", "torus_dimensions", "wraps_from"]
+    )
+    for key in counts:
         if key in data and not (type(data[key]) is int and data[key] >= 1):
             raise Error(f"{key} must be a positive integer, not {data[key]!r}")
     bandwidth, latency = _number("bandwidth", data["bandwidth"]), _number("latency", data["latency"], least=0)
-    return Level(str(data["name"]), data.get("devices"), bandwidth, latency, data.get("torus_dimensions", 0))
+    return Level(str(data["name"]), data.get("devices"), bandwidth, latency, *(data.get(key, 0) for key in counts[1:]))
 
 
 def _check_keys(what: str, table: object, required: Collection[str], optional: Collection[str]) -> None:

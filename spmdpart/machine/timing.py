@@ -14,6 +14,7 @@ from typing import NamedTuple
 from spmdpart.ir import F32, DType, Graph, Node, Op, Scope, Value
 from spmdpart.machine.fusion import bytes_touched, fused_values
 from spmdpart.machine.hardware import Hardware
+from spmdpart.machine.memory import optimizer_bytes, trained_weights
 
 
 class Timing(NamedTuple):
@@ -42,12 +43,21 @@ class Work(NamedTuple):
     runs: int = 1
 
     def seconds(self, hardware: Hardware, is_fused: Sequence[bool]) -> float:
-        own = hardware.roofline(self.flops, self.dtype, bytes_touched(self.op, self.sizes, is_fused))
+        entries = sum(self.op.touched(self.sizes)) / self.dtype.itemsize if self.flops else 0
+        flops = self.op.occupancy(self.flops, entries, hardware.half_rate_size) if self.flops else 0
+        own = hardware.roofline(flops, self.dtype, bytes_touched(self.op, self.sizes, is_fused))
         return self.runs * (own + 2 * self.op.staged / hardware.memory_bandwidth)
 
 
 def step_time(graph: Graph, hardware: Hardware) -> Timing:
     return added(node_times(graph, hardware).values())
+
+
+def update_time(graph: Graph, hardware: Hardware, optimizer_state: int) -> Timing:
+    """The optimiser reads each gradient twice, once for its norm, and rewrites the weight and its state."""
+    weights = trained_weights(graph)
+    moved = sum(4 * x.type.bytes + 2 * x.type.size * optimizer_bytes(x.dtype, optimizer_state) for x in weights)
+    return Timing(hardware.roofline(0, F32, moved))
 
 
 def added(timings: Collection[Timing]) -> Timing:
@@ -65,7 +75,7 @@ def node_times(graph: Graph, hardware: Hardware) -> dict[Node, Timing]:
         own = {}
         for node in nodes:
             if node.op.block:
-                own[node] = block(node.op.block.nodes, times * node.op.trips)
+                own[node] = block(node.op.block.nodes, round(times * node.op.trips))
             else:
                 compute, communication, _ = node_time(node, hardware, fused)
                 own[node] = found[node] = Timing(times * compute, times * communication)

@@ -26,6 +26,7 @@ cpu = {cpu}
 memory = {memory}
 memory_bandwidth = {memory_bandwidth:.3e}
 op_latency = {op_latency:.3e}
+half_rate_size = {half_rate_size:.1f}
 
 [flops]
 f32 = {f32:.3e}
@@ -62,7 +63,15 @@ def calibrate(devices: int | None = None) -> str:
         return LEVEL.format(name=axis, devices=devices, bandwidth=bandwidth, latency=latency)
 
     flops = {dtype: 2 * side**3 / _seconds(mesh, matmul, (side, side), dtype.numpy_name, 16) for dtype in (F32, BF16)}
+    # A matmul's time for each FLOP grows with the sum of the inverses of its sizes. Two shapes tell by how much.
+    rows, width = 8 * side, side // 12
+    slowdown = (
+        flops[F32] * _seconds(mesh, lambda x: x @ x[:width], (rows, width), "float32", 64) / (2 * rows * width**2)
+    )
+    half_rate_size = max((slowdown - 1) / max(2 / width - 3 * slowdown / side, 1 / side), 0)
+    flops = {dtype: rate * (1 + 3 * half_rate_size / side) for dtype, rate in flops.items()}
     profile = PROFILE.format(
+        half_rate_size=half_rate_size,
         name=json.dumps(describe(mesh)),
         cpu=json.dumps(is_cpu),
         memory=local_memory(mesh) // len(mesh.local_devices),

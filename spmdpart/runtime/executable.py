@@ -13,8 +13,8 @@ from jax.custom_derivatives import SymbolicZero
 from jax.sharding import AxisType, NamedSharding
 
 from spmdpart.base import Error, suggestion
+from spmdpart.compiler.best import best
 from spmdpart.compiler.compile import Compiled
-from spmdpart.compiler.search import best
 from spmdpart.machine import Target
 from spmdpart.passes.whole.derive import cotangent_name, gradient_name, initialization, pullback
 from spmdpart.runtime import arrays

@@ -16,6 +16,8 @@ from spmdpart.passes.prune import prune
 
 # A rewrite must save this share of its nodes' time, since the model knows nothing of what smaller matmuls lose.
 LEAST_GAIN = 0.03
+# A ring for memory's sake can be slow, so it must free this share of what is too much.
+LEAST_RELIEF = 1 / 16
 
 # For a block, groups of changes. At most one of each group is taken.
 Proposals = Callable[[Scope], Iterable[Sequence[Change]]]
@@ -55,10 +57,11 @@ def _hiding(scope: Scope) -> Iterator[Sequence[Change]]:
 
 
 def _crowded(graph: Graph, target: Target, limit: int) -> set[Value]:
-    """The values that are held at a moment when memory is over the limit."""
+    """The values that are held at a moment when memory is over the limit, and are large enough to matter."""
     timeline = Timeline(work_in_place(_as_run(graph, target)), target.optimizer_state)
     over = [index for index, moment in enumerate(timeline.moments) if moment.total > limit]
-    return {buffer.value for buffer in timeline.buffers if any(buffer.first <= index <= buffer.last for index in over)}
+    large = (buffer for buffer in timeline.buffers if buffer.bytes >= LEAST_RELIEF * (timeline.peak.total - limit))
+    return {buffer.value for buffer in large if any(buffer.first <= index <= buffer.last for index in over)}
 
 
 def _changed(

@@ -22,6 +22,7 @@ _LAYOUT = re.compile(r"\[[\w?, ()]*\]")
 def explanation(answer: Answer, pictures: Mapping[str, RenderableType]) -> Iterator[RenderableType]:
     """Paragraphs. `pictures` go under the tensors of those names."""
     now, tensors, moved = answer["totals"], answer["tensors"], answer["collectives"]
+    yield from map(Text, map(one_line, filter(None, [answer["schedule"]])))
     for tensor in tensors[:MOST_TENSORS]:
         yield _tensor(tensor, pictures.get(tensor["name"]))
     if rest := tensors[MOST_TENSORS:]:
@@ -56,7 +57,7 @@ class _Paragraph:
         yield self.heading
         for sentence in self.sentences:
             # Layouts, sizes and line numbers are not broken across lines.
-            unbroken = rf"{_LAYOUT.pattern}|line \d+|\d \w?(?:i?B|s)\b"
+            unbroken = rf"{_LAYOUT.pattern}|line \S+|\d \w?(?:i?B|s)\b"
             text = re.sub(unbroken, lambda m: m[0].replace(" ", "\0"), one_line(sentence))
             width = options.max_width
             for line in wrap(text, width, initial_indent="  ", subsequent_indent="    ", break_on_hyphens=False):
@@ -69,7 +70,7 @@ class _Paragraph:
 
 def _tensor(tensor: TensorAnswer, picture: RenderableType | None) -> _Paragraph:
     heading = Text.assemble((one_line(tensor["name"]), "bold"), f" is {tensor['type']} on ", (tensor["layout"], LAYOUT))
-    heading.append(f", line {tensor['line']}" if tensor["line"] else "")
+    heading.append(f", line {tensor['number']}" if tensor["line"] else "")
     sentences = [f"A device holds {tensor['tile']}, {format_bytes(tensor['tile_bytes'])}."]
     sentences += map(_split, tensor["splits"])
     if pending := tensor["pending_sum"]:
@@ -100,7 +101,7 @@ def _collective(traffic: TrafficAnswer, now: Totals) -> _Paragraph:
     times = f", {traffic['times']:,} times" if traffic["times"] > 1 else ""
     heading = Text.assemble((traffic["kind"], COLLECTIVE), f" over {listed(traffic['axes'])}")
     heading.append(f", {format_bytes(traffic['bytes'])} per device{times}")
-    heading.append(f", line {traffic['line']}" if traffic["line"] else "")
+    heading.append(f", line {traffic['number']}" if traffic["line"] else "")
     if traffic["phase"] != "forward":
         heading.append(", ").append(traffic["phase"], PHASES[traffic["phase"]])
     other, why, alike = traffic["next_best"], traffic["why"], traffic["alike"]
@@ -118,8 +119,9 @@ def _annotation(found: AnnotationAnswer, now: Totals) -> _Paragraph:
     other, layouts = found["without"], found["layouts"]
     what = f"The annotations in {found['library']}" if found["library"] else ""
     what = what or listed([f"{name} on {layout}" for name, layout in layouts.items()][:2] or ["The annotation"])
+    what += f", from {found['call']}," if found["call"] and not found["library"] else ""
     cost = f" {'cost' if found['library'] else 'costs'} {format_bytes(now['bytes'] - other['bytes'])} per device"
-    heading = Text.assemble((one_line(what), "bold"), f"{cost}, line {found['line']}")
+    heading = Text.assemble((one_line(what), "bold"), f"{cost}, line {found['number']}")
     saved = f"Removing {'them' if found['library'] else 'it'} saves {_changes(other['removed'], 'the')}"
     saved += f", and adds {_changes(other['added'])}." if other["added"] else "."
     moves = [f"{name} would be on {layout}" for name, layout in found["new_layouts"].items()][:2]
@@ -133,7 +135,7 @@ def _changes(moved: list[TrafficSummary], article: str = "") -> str:
         names = traffic["of"] if len(traffic["of"]) <= 2 else [traffic["of"][0], f"{len(traffic['of']) - 1} more"]
         what = f"{article or ('an' if traffic['kind'].startswith('A') else 'a')} {traffic['kind']}"
         what += f" of {listed(names)}" if names else ""
-        line = f", line {traffic['line']}" if traffic["line"] else ""
+        line = f", line {traffic['number']}" if traffic["line"] else ""
         return f"{what} ({format_bytes(traffic['total_bytes'])}{line})"
 
     parts = list(map(one, moved[:MOST_CHANGES]))
@@ -170,4 +172,4 @@ def _prices(other: Totals, now: Totals) -> list[str]:
 
 
 def _at(place: Mapping[str, Any]) -> str:
-    return f" (line {place['line']})" if place["line"] else ""
+    return f" (line {place['number']})" if place["line"] else ""

@@ -57,7 +57,7 @@ class Diagram:
         label.append(f"{value.type} {value.placement.layout}" if value.placement and value.rank else str(value.type))
         if line.span:
             phase = node.origin.phase if node else "forward"
-            label.append(f"line {line.span.line}" + f", {phase}" * (phase != "forward"))
+            label.append(f"line {line.span.number}" + f", {phase}" * (phase != "forward"))
         self.boxes.append(Box(label, role))
         self.edges |= {(source, number): None for source in self._sources(inputs)}
         self._feeds |= {value: {number: None} for value in outputs}

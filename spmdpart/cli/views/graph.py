@@ -84,7 +84,7 @@ class GraphView:
     def statement(self, line: Line) -> Text:
         node, mesh = line.node, self.graph.mesh
         transfers = node.transfers if node else ()
-        row = Text.assemble((f"{line.span.line if line.span else '':>3} ", "dim"))
+        row = Text.assemble((f"{line.span.number if line.span else '':>3} ", "dim"))
         row.append(f"{MARK if transfers else ' '} {'  ' * line.depth}", COLLECTIVE)
         row.append(printable(f"{line.results} = " if line.results else ""))
         row.append(printable(line.call), COLLECTIVE if transfers else "")

@@ -28,7 +28,7 @@ def loads_view(loads: Sequence[Load]) -> RenderableType:
 
 
 def _load(load: Load, has_picture: bool) -> Iterator[RenderableType]:
-    where, runs = f" on line {load.span.line}" if load.span else "", len(load.experts)
+    where, runs = f" on line {load.span.number}" if load.span else "", len(load.experts)
     yield ""
     title = Text.assemble((f"Rows routed{where}", "bold"), f", summed over {plural(runs, 'run')}" if runs > 1 else "")
     yield title.append(f", with devices numbered along {listed(load.axes)}" if load.axes else "")

@@ -18,11 +18,11 @@ def memory_view(timeline: Timeline) -> RenderableType:
     # The optimiser's state mirrors the weights, so the total says enough about it.
     peak, alive = timeline.peak, [buffer for buffer in timeline.alive_at_peak if buffer.kind != "optimizer"]
     span = peak.node and peak.node.origin.span
-    where = f", on line {span.line} ({_phase(peak)})" if span else ""
+    where = f", on line {span.number} ({_phase(peak)})" if span else ""
     kinds = ", ".join(f"{kind} {format_bytes(size)}" for kind, size in peak.bytes.items() if size)
     rows = table("bytes", "line", "kind", "tile", "alive at the peak", right=("bytes", "line"))
     for buffer in alive[:MOST_LISTED]:
-        line = str(buffer.span.line if buffer.span else "")
+        line = str(buffer.span.number if buffer.span else "")
         rows.add_row(format_bytes(buffer.bytes), line, buffer.kind, str(buffer.value.type), cropped(buffer.name))
     if rest := alive[MOST_LISTED:]:
         rows.add_row(format_bytes(sum(b.bytes for b in rest)), "", "", "", plural(len(rest), "other"), style="dim")

@@ -1,61 +1,73 @@
 """A pipeline's schedule in the terminal, with its bubble and each stage's memory."""
 
-import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
+from itertools import product
 from string import ascii_lowercase
 
 from rich.console import Console, ConsoleOptions, Group, RenderableType
 from rich.text import Text
 
 from spmdpart.base import format_bytes, plural
-from spmdpart.cli.views.console import PHASES, WIDEST, abridged, table
+from spmdpart.cli.views.console import PHASES, WIDEST, abridged, one_line, table
 from spmdpart.compiler.compile import Compiled
+from spmdpart.inspect.answers import gpipe_reason
 from spmdpart.ir import Node, Schedule, walk
-from spmdpart.ir.ops import Grad
+from spmdpart.ir.ops import Grad, Scan
+from spmdpart.ir.schedule import Pass
 from spmdpart.passes.whole.pipeline import schedules
 
 MOST_STAGES = 8
+ORDERS = {"gpipe": "GPipe", "1f1b": "1F1B", "zero_bubble": "1F1B with weight gradients apart"}
 
 
 def schedule_views(compiled: Compiled) -> Iterator[RenderableType]:
     trains = any(isinstance(node.op, Grad) for node, _ in walk(compiled.elaborated.nodes))
     for node, schedule in schedules(compiled.elaborated).items():
-        line = f" on line {node.origin.span.line}" if node.origin.span else ""
+        line = f" on line {node.origin.span.number}" if node.origin.span else ""
         counts = f"{plural(schedule.layers, 'layer')}, {schedule.stages} stages, {schedule.microbatches} microbatches"
         each = f", {schedule.virtual} virtual stages" if schedule.virtual > 1 else ""
         idle = schedule.ticks - schedule.microbatches * schedule.virtual
+        assert isinstance(node.op, Scan) and node.op.pipeline
+        order = "gpipe" if compiled.needs_gpipe else node.op.pipeline.order
+        passes = schedule.passes(order)
         yield Group(
-            Text(f"The pipeline{line}: {counts}{each}", "bold"),
-            _Grid(schedule, ["forward", "backward"] if trains else ["forward"]),
+            Text(f"The pipeline{line}: {counts}{each}" + f", {ORDERS[order]}" * trains, "bold"),
+            _Grid(schedule, passes if trains else {"forward": passes["forward"]}, order == "gpipe"),
             f"Bubble: each stage is idle in {idle} of {schedule.ticks} ticks, {schedule.bubble:.1%}.",
+            *map(one_line, filter(None, [gpipe_reason(compiled)])),
             "",
             _memory(compiled, node, schedule),
         )
 
 
 class _Grid:
-    """A row for each stage and a column for each tick. The backward pass goes through the ticks in reverse."""
+    """A row for each pass and stage, and a column for each tick. In GPipe's order, each pass has ticks of its own."""
 
-    def __init__(self, schedule: Schedule, phases: Sequence[str]) -> None:
-        self.schedule, self.phases = schedule, phases
+    def __init__(self, schedule: Schedule, passes: Mapping[Pass, range], is_gpipe: bool) -> None:
+        self.schedule, self.passes, self.is_gpipe = schedule, passes, is_gpipe
 
-    def task(self, stage: int, tick: int) -> str:
-        microbatch, virtual = self.schedule.task(tick - stage, lambda name, a, b: getattr(operator, name)(a, b))
-        if not 0 <= microbatch < self.schedule.microbatches:
-            return "·"
-        return f"{microbatch}{ascii_lowercase[virtual % 26] if self.schedule.virtual > 1 else ''}"
+    def task(self, name: Pass, stage: int, tick: int) -> str:
+        ticks = self.passes[name]
+        if self.is_gpipe:
+            task = self.schedule.at("forward", tick if name == "forward" else len(ticks) - 1 - tick, stage)
+        elif tick in ticks:
+            task = self.schedule.at(name, tick - ticks.start, stage)
+        else:
+            return ""
+        return f"{task[0]}{ascii_lowercase[task[1] % 26] if self.schedule.virtual > 1 else ''}" if task else "·"
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> Iterator[Text]:
         schedule = self.schedule
         cell = len(str(schedule.microbatches - 1)) + 1 + (schedule.virtual > 1)
-        ticks = abridged(schedule.ticks, max((min(options.max_width, WIDEST) - 14) // cell, 3))
-        for phase in self.phases:
-            for stage in abridged(schedule.stages, MOST_STAGES):
-                row = Text(f"{phase if stage == 0 else '':9}{'…' if stage is None else stage:>4} ")
-                for tick in ticks if phase == "forward" else ticks[::-1]:
-                    task = "…" if tick is None or stage is None else self.task(stage, tick)
-                    row.append(f"{task:>{cell}}", PHASES[phase] if task[0].isdigit() else "dim")
-                yield row
+        count = schedule.ticks if self.is_gpipe else max(ticks.stop for ticks in self.passes.values())
+        ticks = abridged(count, max((min(options.max_width, WIDEST) - 14) // cell, 3))
+        for name, stage in product(self.passes, abridged(schedule.stages, MOST_STAGES)):
+            row = Text(f"{name if stage == 0 else '':9}{'…' if stage is None else stage:>4} ")
+            for tick in ticks:
+                task = "…" if tick is None or stage is None else self.task(name, stage, tick)
+                row.append(f"{task:>{cell}}", PHASES.get(name, PHASES["backward"]) if task[:1].isdigit() else "dim")
+            row.rstrip()
+            yield row
 
 
 def _memory(compiled: Compiled, loop: Node, schedule: Schedule) -> RenderableType:

@@ -10,7 +10,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import field, replace
 from functools import partial, reduce
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 from spmdpart.ir.graph import Node, Value
 from spmdpart.ir.kernel_sizes import ACCELERATOR_SHARED_TILE, CPU_TILE_SIDE, KEY_BITS, LANES, PANEL
@@ -29,9 +29,25 @@ ALL_KEY_HEADS: Dims = ("batch", "key", None, None)  # for more devices than key 
 LEAST_PEAK = -1e38  # finite, so that a query that sees no key never computes inf - inf
 
 
+class Causal(NamedTuple):
+    """Each of `length` queries sees its own key and those before it, `reach` at most. Only costs depend on it."""
+
+    length: int
+    reach: int
+
+    def share(self, queries: int, spare: int = 0) -> float:
+        """Of the scores of the last `queries`, if each also visits `spare` keys that it cannot see."""
+        growing = range(self.length - queries, min(self.reach, self.length))
+        seen = len(growing) * (growing.start + growing.stop) / 2 + (queries - len(growing)) * self.reach
+        return min((seen / max(queries, 1) + spare) / self.length, 1)
+
+
 class Attending(Op):
     scale: float
     has_mask: bool = field(repr=False)
+    causal: Causal | None = field(default=None, repr=False)
+    visited: float = field(default=1, repr=False)  # the share of the scores that the busiest device's kernel makes
+    depth: int = field(default=1, repr=False)
     backend: Backend = field(default="cpu", repr=False)
     staged: int = field(default=0, repr=False)
     residuals: ClassVar[tuple[str, ...]] = ()
@@ -43,12 +59,20 @@ class Attending(Op):
 
     def on(self, backend: Backend, types: Types) -> Op:
         """A fused kernel keeps its scores on the chip, but wants copies of some tensors with the heads first."""
+        causal, (queries, keys) = self.causal, (type.shape[1] for type in types[:2])
+        visited = causal.share(queries, LANES) if causal and causal.length == keys else 1  # it skips only whole tiles
+        op = replace(self, visited=visited, depth=max(types[0].shape[3], 1))
         if self.has_mask or not _is_fusible(backend, *types[:3]):
-            return replace(self, backend="cpu" if backend == "cpu" else "xla", staged=self.score_bytes(types))
+            staged = round(self.score_bytes(types) * visited)
+            return replace(op, backend="cpu" if backend == "cpu" else "xla", staged=staged)
         queries, keys = types[0].bytes, types[1].bytes + types[2].bytes
         is_forward, transposes_keys = not self.residuals, backend == "tpu"
         staged = 2 * queries + keys * transposes_keys if is_forward else 3 * queries + keys * (1 + transposes_keys)
-        return replace(self, backend=backend, staged=staged)
+        return replace(op, backend=backend, staged=staged)
+
+    def occupancy(self, flops: float, entries: float, half_rate_size: float) -> float:
+        """Each of its matmuls has the heads' width as one size."""
+        return flops * self.visited * (1 + half_rate_size / self.depth)
 
     def score_bytes(self, types: Types, most: float = math.inf) -> int:
         return int(min(math.prod(types[0].shape[:3]) * types[1].shape[1], most)) * F32.itemsize * self.score_copies
@@ -138,7 +162,7 @@ class Attention(Attending):
         delta = b.apply("sub", delta, g_logsumexp) if g_logsumexp else delta
         q, k, v, *limits = node.inputs
         operands = q, b.cast(k, q.dtype), b.cast(v, q.dtype), *limits, logsumexp, delta, g
-        return b.add(AttentionGrad(self.scale, self.has_mask), *operands)
+        return b.add(AttentionGrad(self.scale, self.has_mask, self.causal), *operands)
 
     def flops(self, types: Types) -> int:
         return sum(self.products(types))
@@ -177,7 +201,7 @@ def _is_fusible(backend: Backend, q: TensorType, k: TensorType, v: TensorType) -
         return False
     if backend == "hopper":  # with wider heads, the gradient's sums do not fit in registers
         return q.dtype in (BF16, F16) and keys % PANEL == 0 and {*widths} <= {PANEL, 2 * PANEL}
-    is_aligned = queries % LANES == keys % LANES == 0 and {*widths} <= {LANES // 2, LANES, 2 * LANES}
+    is_aligned = queries % LANES == keys % LANES == 0 and {*widths} <= {LANES // 2 * n for n in range(1, 5)}
     return backend == "tpu" and q.dtype in (BF16, F32) and is_aligned and keys < 2**KEY_BITS
 
 

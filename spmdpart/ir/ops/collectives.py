@@ -89,6 +89,10 @@ class Tiled(Collective):
 
     joins_cpu_hosts: bool = field(default=False, repr=False, kw_only=True)
 
+    @property
+    def nests_collectives(self) -> bool:
+        return self.joins_cpu_hosts
+
     def either(self, plain: str, operand: str, split: int | None, concat: int | None) -> str:
         in_pieces = f"between_hosts({operand}, {split}, {concat}, {self.group.code}) if on_cpu_hosts() else "
         return in_pieces * self.joins_cpu_hosts + plain

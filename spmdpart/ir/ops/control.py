@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import field
+from collections.abc import Hashable
+from dataclasses import field, fields
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from spmdpart.ir.graph import Block, Node
 from spmdpart.ir.layout import Pin, format_pin
-from spmdpart.ir.op import Cotangents, Op, Rule, Types, Values
+from spmdpart.ir.op import Cotangents, Op, Rule, Types, Values, only
+from spmdpart.ir.schedule import Order
 from spmdpart.ir.types import TensorType
 
 if TYPE_CHECKING:
@@ -21,16 +23,30 @@ class Pipeline(NamedTuple):
     microbatches: int
     virtual: int = 1
     dim: int = 0
+    order: Order = "1f1b"
+
+
+class Guard(NamedTuple):
+    """In which trips of the loop around it a guarded loop runs, and what share of all trips those are."""
+
+    trips: frozenset[int]
+    share: float
 
 
 class Scan(Op):
-    """A loop of `length` trips. With `remat`, a gradient keeps only the carries and runs the body again."""
+    """A loop of `length` trips.
+
+    With `remat`, a gradient keeps the carries and the results of the contractions in `keeps`, and runs the rest again.
+    With a `guard` it is a conditional: its one trip runs if its first carry is not negative, and makes that -1.
+    """
 
     body: Block = field(repr=False)
     length: int
     reverse: bool = field(default=False, repr=False)
     remat: bool = field(default=False, repr=False)
+    keeps: frozenset[Hashable] = field(default=frozenset(), repr=False)
     pipeline: Pipeline | None = field(default=None, repr=False)
+    guard: Guard | None = field(default=None, repr=False)
     aliasing = "overwrite"
 
     @property
@@ -42,13 +58,13 @@ class Scan(Op):
         return self.body
 
     @property
-    def trips(self) -> int:
-        return self.length
+    def trips(self) -> float:
+        return self.guard.share if self.guard else self.length
 
     @property
     def options(self) -> dict[str, Any]:
         """What a rebuilt loop must keep, as `Loop.close` takes it."""
-        return {"reverse": self.reverse, "remat": self.remat, "pipeline": self.pipeline}
+        return {f.name: getattr(self, f.name) for f in fields(self) if f.name not in ("body", "length")}
 
     def infer(self, types: Types) -> Types:
         def outer(values: Values) -> list[TensorType]:
@@ -90,6 +106,15 @@ class Shard(Marker):
         return format_pin(self.pin)
 
 
+class Working(Shard):
+    """The copy of a weight that a step works with, or that copy's gradient, whose sum may still be pending."""
+
+    passes_sums = True
+
+    def gradient(self, b: Builder, node: Node, cotangents: Cotangents) -> Cotangents:
+        return b.add(self, only(cotangents))
+
+
 class StopGradient(Marker):
     is_differentiable = False
 
@@ -122,7 +147,12 @@ class After(Marker):
 
 
 class Grad(Op):
-    """The gradient of the first operand, a scalar, with respect to the second. Differentiation replaces it."""
+    """The gradient of the first operand, a scalar, with respect to the second. Differentiation replaces it.
+
+    Unless it `follows` the second operand's annotations, it does not keep that operand alive.
+    """
+
+    follows: bool = field(default=True, repr=False)
 
     def infer(self, types: Types) -> Types:
         return types[1:]

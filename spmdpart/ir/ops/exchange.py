@@ -111,6 +111,7 @@ class SendRows(Collective):
 
     hop: Hop = field(repr=False)
     operands = "rows", "sizes"
+    nests_collectives = True
 
     @property
     def name(self) -> str:

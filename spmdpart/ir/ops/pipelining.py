@@ -130,6 +130,7 @@ class AddAt(Op):
     """The stack with `entry` added to stack[index]."""
 
     operands = "stack", "entry", "index"
+    fuses_operands = True
     aliasing = "update"
     template = "lax.dynamic_update_index_in_dim({0}, {0}[{2}] + {1}, {2}, 0)"
 
@@ -139,3 +140,26 @@ class AddAt(Op):
 
     def gradient(self, b: Builder, node: Node, cotangents: Cotangents) -> Cotangents:
         return [only(cotangents), b.one(Pick(), only(cotangents), node.inputs[2])]
+
+
+class PutAt(AddAt):
+    """The stack with `entry` in place of stack[index]."""
+
+    template = "lax.dynamic_update_index_in_dim({0}, {1}, {2}, 0)"
+
+    def gradient(self, b: Builder, node: Node, cotangents: Cotangents) -> Cotangents:
+        g, (_, entry, index) = only(cotangents), node.inputs
+        return [b.one(self, g, b.zeros_like(entry), index), b.one(Pick(), g, index)]
+
+
+class During(Op):
+    """The `new` value in these trips of a pipeline's loop, and the `old` one in the others. Peeling replaces it."""
+
+    ticks: range
+    operands = "new", "old"
+    aliasing = "view"
+    hoistable = False
+
+    def rule(self, types: Types) -> Rule:
+        dims = tuple(range(types[0].rank))
+        return Rule([dims, dims], [dims], linear=[[0, 1]])

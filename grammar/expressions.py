@@ -60,8 +60,9 @@ class Evaluator:
         return self.at(syntax.span, getattr(self, f"_{syntax.kind}"), *syntax.parts, syntax=syntax)
 
     def at(self, span: Span, action: Callable[..., Any], *arguments: object, syntax: Syntax | None = None) -> Any:
-        """Run `action`, and attribute its nodes and errors to `span`, unless that lies in the bundled library."""
-        b, outer, is_visible = self.b, self.b.origin, not self.frame.file.is_bundled
+        """Run `action`, and attribute its nodes and errors to `span`, unless a bundled function holds it."""
+        is_in_library = self.frame.file.is_bundled or (span.source.is_bundled and self.frame.parent is not None)
+        b, outer, is_visible = self.b, self.b.origin, not is_in_library
         if is_visible:
             b.origin = Origin(span, label(span, syntax, outer.label), remat=outer.remat)
         try:

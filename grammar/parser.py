@@ -3,6 +3,7 @@
 import math
 import re
 from collections import deque
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -59,7 +60,7 @@ def read_source(path: str | Path) -> Source:
 
 def parse(source: Source) -> Syntax:
     text = re.sub(r"\r\n?", "\n", source.text.removeprefix("\ufeff"))
-    source = source if text == source.text else Source(source.name, text, is_main=source.is_main)
+    source = source if text == source.text else replace(source, text=text)
     parser: Any = _lark().parse_interactive(text)  # lark leaves its methods untyped
     try:
         tokens = prepare(source, parser.lexer_thread.lex(parser.parser_state))

@@ -168,7 +168,7 @@ def _parse_file(path: Path) -> Syntax:
 
 @cache
 def _parse_bundled(path: Path) -> Syntax:
-    return parse(replace(read_source(path), is_main=False))
+    return parse(replace(read_source(path), is_main=False, is_bundled=True))
 
 
 def _exists(path: Path) -> bool:

@@ -222,3 +222,110 @@ def test_a_running_total_larger_than_the_activations_is_not_taken_for_them(micro
         h = np.tanh(h * 2)
         total += np.outer(h.sum(0), np.arange(9))
     assert_close(got, {"total": total})
+
+
+# Its loss is linear in its sums over the batch. It has tied, shared and directly penalised weights, and a mask.
+LINEAR = """
+mesh stage = 4, data = 2
+const L = 8, m = 4, v = 1, recompute = false, B = 48, order = "1f1b"
+input x: i32[B] on [data]
+input mask: bool[B] on [data]
+param table: f32[4, 6]
+param shift: f32[6] on [_]
+h, penalty = take(table, x, axis=0), 0.0
+repeat layer in L (pipeline=stage, microbatches=m, virtual=v, remat=recompute, order=order) {
+    param w: f32[6, 6]
+    h = h + where(mask[:, none], tanh(h @ w + shift), 0) / (layer + 1)
+    penalty = penalty + mean(h ** 2) * layer
+}
+output loss = sum(where(mask[:, none], (h @ transpose(table)) ** 2, 0)) / sum(mask) + penalty + sum(shift * shift)
+"""
+
+
+def linear_loss(params, x, mask):
+    h, penalty, table, shift = params["table"][x], 0, params["table"], params["shift"]
+    for layer, w in enumerate(params["layer.w"]):
+        h = h + jnp.where(mask[:, None], jnp.tanh(h @ w + shift), 0) / (layer + 1)
+        penalty += (h**2).mean() * layer
+    return jnp.where(mask[:, None], (h @ table.T) ** 2, 0).sum() / mask.sum() + penalty + (shift * shift).sum()
+
+
+@pytest.mark.parametrize(
+    "consts",
+    [
+        {"m": 6, "L": 7, "recompute": True},
+        {"v": 2, "m": 12},
+        {"v": 3, "L": 2, "m": 3},
+        {"m": 24, "order": "zero_bubble"},
+        {"v": 3, "L": 11, "m": 24, "order": "zero_bubble"},
+    ],
+    ids=str,
+)
+def test_an_early_backward_pass_gives_the_values_and_gradients_of_plain_jax(consts):
+    model = spmdpart.compile(LINEAR, consts=consts, grad="loss")
+    params = sample(model)
+    batch = {name: params.pop(name) for name in ("x", "mask")}
+    loss, gradients = jax.jit(jax.value_and_grad(linear_loss))(params, **batch)
+    assert model.compiled.needs_gpipe is None
+    assert_close(model(**params, **batch), {"loss": loss} | {f"grad:{name}": g for name, g in gradients.items()})
+
+
+def test_memory_does_not_grow_with_the_microbatches():
+    text = LINEAR.replace("6]", "256]").replace("[6,", "[256,")
+
+    def temporaries(m, order):
+        model = spmdpart.compile(text, consts={"m": m, "B": 256 * m, "order": order}, grad="loss")
+        return model.lower().compile().memory_analysis().temp_size_in_bytes
+
+    assert temporaries(64, "1f1b") < 1.1 * temporaries(8, "1f1b") < temporaries(64, "gpipe") / 4
+
+
+def test_weight_gradients_apart_take_no_part_in_the_bubble():
+    text = LINEAR.replace("6]", "64]").replace("[6,", "[64,").replace("[4, ", "[1, ")
+    early, apart = (
+        spmdpart.compile(text, mesh={"data": 1}, consts={"order": order}, grad="loss").report()["flops_per_device"]
+        for order in ("1f1b", "zero_bubble")
+    )
+    matmuls = 2 * (2 * 12 * 64 * 64)  # of a stage's two layers, in one pass of a tick
+    assert early - apart == 3 * matmuls and early == pytest.approx(3 * 7 * matmuls, rel=0.02)
+
+
+def test_one_microbatchs_compute_hides_anothers_collectives():
+    text = """
+        mesh stage = 2, model = 4
+        const order = "1f1b"
+        input h: bf16[131072, 4096] on [_, _]
+        repeat layer in 8 (pipeline=stage, microbatches=32, order=order) {
+            param wi: bf16[4096, 16384] on [_, model]
+            param wo: bf16[16384, 4096] on [model, _]
+            h = replicate(h + relu(h @ wi) @ wo)
+        }
+        output loss = mean(cast(h, f32) ** 2)
+    """
+
+    def exposed(order):
+        report = spmdpart.compile(text, consts={"order": order}, grad="loss", hardware="h100").report()
+        return sum(c["predicted"]["exposed"] for c in report["collectives"] if c["axes"] == ["model"])
+
+    assert exposed("1f1b") < 0.6 * exposed("gpipe")
+
+
+def test_explain_says_why_a_pipeline_waits_for_its_last_microbatch(capsys):
+    assert (
+        main(
+            [
+                "explain",
+                "pangu",
+                "--grad",
+                "loss",
+                "--mesh",
+                "stage=2,expert=1",
+                "--set",
+                "microbatches=4",
+                "--top",
+                "0",
+            ]
+        )
+        == 0
+    )
+    assert "GPipe's order" in (out := " ".join(capsys.readouterr().out.split())) and "not linear" in out

@@ -16,6 +16,10 @@ class Choice(NamedTuple):
     split: tuple[Axes, ...]
     pending: tuple[Axes, ...]
 
+    @property
+    def is_weight(self) -> bool:
+        return self.site.startswith(("param", "state"))
+
 
 def site_keys(sites: Iterable[Site]) -> dict[Site, str]:
     """They name no line, so comments can change. A site keeps its key when unlike ones come or go."""

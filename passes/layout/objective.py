@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from functools import cache
 
 from spmdpart.base import Error
-from spmdpart.ir import F32, Backend, Graph, Mesh, Node, Op, Transfer, Value
+from spmdpart.ir import F32, Axes, Backend, Graph, Mesh, Node, Op, Transfer, Value
 from spmdpart.machine import Target, Work, fused_values
 from spmdpart.passes.layout.exchange import offered_exchanges
 
@@ -28,6 +28,8 @@ class Objective:
     optimizer_state = 0
     counts_compute = False
     backend: Backend = "cpu"
+    # The axes that go only where annotations lead them, since the caller has said what each is for.
+    confined: Axes = ()
 
     def transfer_cost(self, transfers: Iterable[Transfer]) -> float:
         return sum(transfer.bytes + 24 for transfer in transfers)

@@ -96,6 +96,7 @@ class Options:
         if groups and site.role != "op" and site in self.splits_weights(axis):
             groups = ()  # a loop never holds the whole gradient of a weight that is split
         allows_unhinted = self.objective.explores or site.role not in ("input", "param", "state")
+        allows_unhinted &= axis not in self.objective.confined
         return Freedom(axis, frozenset(self.hints[axis].get(site, ())), allows_unhinted, groups, self.pads)
 
     def _list(

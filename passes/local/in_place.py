@@ -63,15 +63,12 @@ class _InPlace:
                 continue
             if (total := add.inputs[0]) in scope.producers:
                 continue
-            before, after, wide = (
-                Value(total.type),
-                Value(total.type, total.name),
-                Value(TensorType(total.dtype, entry.shape)),
-            )
+            before, after = Value(total.type), Value(total.type, total.name)
+            wide = Value(TensorType(total.dtype, entry.shape)) if cast else entry
             self.stacks.remove((stack, entry))
             self.starts.append((total, before))
             self.ends.append((add.outputs[0], after))
-            self.nodes.append(Node(Cast(total.dtype), (entry,), (wide,), add.origin))
+            self.nodes += [replace(cast, inputs=(entry,), outputs=(wide,))] if cast else []
             self.nodes.append(Node(AddAt(), (before, wide, self.trip), (after,), add.origin))
             yield from filter(None, [cast, add])
 

@@ -84,6 +84,10 @@ class Model:
         """Another program, compiled in the same way for the same devices."""
         return Model(self.program.derived(graph), self._target, self.mesh, self._saved)
 
+    def variant(self, consts: Mapping[str, object]) -> Model:
+        """The same program with other consts, planned afresh for the same devices."""
+        return Model(self.program.variant({"consts": consts}), self._target, self.mesh)
+
     @cached_property
     def inputs(self) -> dict[str, Port]:
         """The inputs, params and state, each with its `kind`, `type` and `layout`."""

@@ -11,6 +11,7 @@ class Source:
     name: str
     text: str
     is_main: bool = field(default=True, kw_only=True)  # or else another file includes or imports it
+    is_bundled: bool = field(default=False, kw_only=True)
 
     @cached_property
     def lines(self) -> list[str]:

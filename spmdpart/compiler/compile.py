@@ -6,6 +6,7 @@ from functools import cached_property
 
 from spmdpart.base import Error, uncollected
 from spmdpart.compiler.decisions import Decisions
+from spmdpart.compiler.parallel import STAGE
 from spmdpart.compiler.program import Program
 from spmdpart.ir import Graph, Node, Value
 from spmdpart.ir.rows import check_rows
@@ -121,11 +122,13 @@ def decided(program: Program, decisions: Decisions) -> Graph:
 
 
 def _objective(graph: Graph, target: Target, decisions: Decisions) -> Objective:
-    if not decisions.minimises_time:
-        return Objective()
-    return TimeObjective(
-        target, graph.mesh, decisions.exchanges, decisions.explores, decisions.memory_price, decisions.exposed
-    )
+    objective = Objective()
+    if decisions.minimises_time:
+        weights = decisions.explores, decisions.memory_price, decisions.exposed
+        objective = TimeObjective(target, graph.mesh, decisions.exchanges, *weights)
+    # What stands outside a pipeline may use the stages' devices in any way.
+    objective.confined = tuple(axis for axis in graph.mesh.axes if decisions.parallel and axis != STAGE)
+    return objective
 
 
 def _finished(partitioned: Graph, target: Target) -> Graph:

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterator, Mapping
 from itertools import product
 
-from spmdpart.base import Error
+from spmdpart.base import Error, uncollected
 from spmdpart.compiler.compile import Compiled
 from spmdpart.compiler.decisions import Decisions
 from spmdpart.compiler.parallel import Parallel
@@ -15,8 +15,9 @@ from spmdpart.machine import Target
 from spmdpart.passes.whole.layer_pipeline import divisors
 from spmdpart.passes.whole.pipeline import schedules
 
-# The search ends when it has placed an axis at so many sites. A count, and not a time, gives every host the same plan.
-EFFORT = 14_000
+# The search ends when it has planned so many sites, each counted by the square of the mesh's axes, as the planner's
+# time grows. A count, and not a time, gives every host the same plan.
+EFFORT = 26_000
 # A layout is tried with other sizes of microbatch and other recomputation so often at most.
 ATTEMPTS = 3
 LEAST_CONTEXT = 1024  # tokens of a sequence on each device of context parallelism
@@ -38,6 +39,7 @@ class ParallelSearch(LayoutSearch):
     def ranked(self) -> list[Compiled]:
         return sorted(self.found.values(), key=lambda compiled: compiled.rank)
 
+    @uncollected()
     def explore(self) -> None:
         guessed = (sorted(self.guesses(layout), key=lambda guess: guess[:2]) for layout in self.layouts())
         layouts, refusals = sorted(filter(None, guessed), key=lambda guesses: guesses[0][:2]), []
@@ -98,7 +100,7 @@ class ParallelSearch(LayoutSearch):
 
     def timed(self, decisions: Decisions) -> Compiled:
         found = self.compiled(decisions._replace(minimises_time=True, exchanges=True))
-        self.effort += len(found.plan.sites.all) * max(sum(size > 1 for size in found.final.mesh.shape), 1)
+        self.effort += len(found.plan.sites.all) * max(sum(size > 1 for size in found.final.mesh.shape), 1) ** 2
         return found
 
     def keep(self, found: Compiled) -> Compiled:

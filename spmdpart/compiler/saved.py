@@ -92,8 +92,11 @@ class SavedPlan:
             raise Error(f"the plan in {self.path} no longer fits the program", notes=[note], help=REPLAN)
 
     def compiled(self, program: Program, target: Target) -> Compiled:
-        """`target` only prices it. A derived program, such as a trainer's, keeps the strategies of its ops."""
-        found = compile(program, self.target, self.decisions)
+        """`target` only prices it. A trainer's program keeps all strategies, and one with no gradients its weights'."""
+        decisions = self.decisions
+        if bool(self.data["grad"]) != any(port.follows for port in program.graph.outputs):
+            decisions = decisions._replace(choices=tuple(choice for choice in decisions.choices if choice.is_weight))
+        found = compile(program, self.target, decisions)
         digests = self.data["digests"]
         if _digest(found.elaborated.nodes) == digests["elaborated"] and _digest(found.final.nodes) != digests["final"]:
             note = "this version builds another program from the same choices"

@@ -10,12 +10,13 @@ from dataclasses import replace
 from functools import cache, partial
 from typing import NamedTuple
 
+from spmdpart.base import Error
 from spmdpart.compiler.compile import compile
 from spmdpart.compiler.decisions import Decisions
 from spmdpart.compiler.parallel import STAGE, Parallel
 from spmdpart.compiler.program import Program
 from spmdpart.ir import F32, Axes, Graph, Group, Mesh, Schedule, Transfer, walk
-from spmdpart.ir.ops import Attending, Attention, Dispatch, Grad, Routed, Scan
+from spmdpart.ir.ops import Attending, Attention, Dispatch, Grad, Routed
 from spmdpart.ir.ops.exchange import hops
 from spmdpart.machine import Target
 from spmdpart.machine.memory import optimizer_bytes
@@ -55,9 +56,11 @@ class Sketch:
         self.target, self.hardware, self.batch, graph = target, target.hardware, program.batch, program.graph
         self.trains = any(isinstance(node.op, Grad) for node, _ in walk(graph.nodes))
         loops = layer_loops(graph)
-        main = max(loops, key=lambda node: node.op.trips, default=None)
-        self.layers, self.all_layers = (int(sum(n.op.trips for n in nodes)) for nodes in (filter(None, [main]), loops))
-        carries = main.inputs[: main.op.carries] if main and isinstance(main.op, Scan) else ()
+        if not loops:
+            raise Error("a search over these layouts needs a repeat over layers", help="use --mesh, or give every size")
+        main = max(loops, key=lambda node: node.op.trips)
+        self.layers, self.all_layers = (max(round(sum(n.op.trips for n in nodes)), 1) for nodes in ([main], loops))
+        carries = main.inputs[: main.op.block.carries] if main.op.block else ()
         stream = max(carries, key=lambda x: x.type.bytes, default=None)
         dtype = stream.dtype if stream else F32
         self.row_bytes = stream.type.bytes / self.batch if stream else 0
@@ -121,7 +124,7 @@ class Sketch:
             syncing += moving(replicas, count / mesh.size(shards) * (width + F32.itemsize), 8) * self.trains
         state = F32.itemsize + self.trains * optimizer_bytes(F32, self.target.optimizer_state)
         stored = (self.dense_weights + self.expert_weights) * state / layout.devices
-        gathered = 3 * width * used * pp / max(self.all_layers, 1) * (layout.fsdp > 1)
+        gathered = 3 * width * used * pp / self.all_layers * (layout.fsdp > 1)
         # Each microbatch streams the weights through three matmuls, and adds to their gradients.
         streaming = used * 6 * self.hardware.half_rate_size / self.rate + 12 * held / self.hardware.memory_bandwidth
 

@@ -1,5 +1,6 @@
 """A model's training step, optimiser included, as one compiled function that updates its buffers in place."""
 
+import math
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -59,10 +60,18 @@ class Trainer:
         graph = replace(graph, outputs=(*reported.values(), *updates))
         graph = with_tokens(graph, reported[settings.loss].value, settings.accumulate)
         if settings.accumulate > 1:
+            if (parallel := forward.program.parallel) and parallel.mbs and parallel.pp == 1:
+                raise Error("with mbs, B is the whole step's batch", help="raise B, and leave --accumulate out")
             larger = _with_larger_batch(forward, settings.accumulate)
             graph = accumulate(graph, settings.accumulate, larger and with_gradients(larger, settings.loss))
         self.model = forward.with_graph(graph)
         require_peak(self.model.mesh, self.model.compiled, has_optimizer=True)
+        # Evaluation takes no more rows at a time than a step does.
+        parallel = self.model.compiled.decisions.parallel
+        count = parallel.microbatches(forward.program.batch) if parallel else 1
+        self._parts = count // math.gcd(count, parallel.pp) if parallel and _batch_const(forward) else 1
+        if self._parts > 1:
+            self._evaluated = self._evaluated.variant({_batch_const(forward): forward.program.batch // self._parts})
         self.optimizer = Optimizer(self.model, settings)
         ports = [port for port in self.model.inputs.values() if port.kind != "input"]
         self.abstract = State({port.name: abstract(self.model, port.name) for port in ports}, self.optimizer.abstract)
@@ -100,7 +109,12 @@ class Trainer:
 
     def evaluate(self, weights: Tensors, batches: Iterable[Arrays]) -> dict[str, float]:
         """Each float scalar that the program outputs, as for one large batch. Its state stays as it is."""
-        batches = list(batches)
+        batched = {port.name for port in batched_inputs(self._evaluated.program.graph.inputs)}
+        batches = [
+            {name: np.split(x, self._parts)[part] if name in batched else x for name, x in batch.items()}
+            for batch in batches
+            for part in range(self._parts)
+        ]
         model, run = self._evaluator(len(batches))
         outputs = jax.device_get(run(weights | _placed(model, _stacked(batches))))
         return {name: float(value) for name, value in outputs.items()}
@@ -134,11 +148,14 @@ def _reported(graph: Graph, loss: str) -> list[Port]:
 
 def _with_larger_batch(model: Model, count: int) -> Graph | None:
     """The program with `count` times the batch, if a const gives that size."""
-    for port in batched_inputs(model.program.graph.inputs):
-        if name := port.size_names[0]:
-            with suppress(Error):  # the name is no const, or the program takes only this size
-                return model.program.variant({"consts": {name: count * port.type.shape[0]}}).graph
+    if name := _batch_const(model):
+        with suppress(Error):  # the name is no const, or the program takes only this size
+            return model.program.variant({"consts": {name: count * model.program.batch}}).graph
     return None
+
+
+def _batch_const(model: Model) -> str:
+    return next(filter(None, (port.size_names[0] for port in batched_inputs(model.program.graph.inputs))), "")
 
 
 def _stacked(batches: Sequence[Arrays]) -> Arrays:

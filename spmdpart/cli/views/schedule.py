@@ -17,7 +17,7 @@ from spmdpart.ir.schedule import Pass
 from spmdpart.passes.whole.pipeline import schedules
 
 MOST_STAGES = 8
-ORDERS = {"gpipe": "GPipe", "1f1b": "1F1B", "zero_bubble": "1F1B with weight gradients apart"}
+ORDERS = {"1f1b": "The order is 1F1B.", "zero_bubble": "The order is 1F1B, with the weights' gradients apart."}
 
 
 def schedule_views(compiled: Compiled) -> Iterator[RenderableType]:
@@ -31,10 +31,10 @@ def schedule_views(compiled: Compiled) -> Iterator[RenderableType]:
         order = "gpipe" if compiled.needs_gpipe else node.op.pipeline.order
         passes = schedule.passes(order)
         yield Group(
-            Text(f"The pipeline{line}: {counts}{each}" + f", {ORDERS[order]}" * trains, "bold"),
+            Text(f"The pipeline{line}: {counts}{each}", "bold"),
             _Grid(schedule, passes if trains else {"forward": passes["forward"]}, order == "gpipe"),
             f"Bubble: each stage is idle in {idle} of {schedule.ticks} ticks, {schedule.bubble:.1%}.",
-            *map(one_line, filter(None, [gpipe_reason(compiled)])),
+            *[one_line(gpipe_reason(compiled) or ORDERS[order])] * trains,
             "",
             _memory(compiled, node, schedule),
         )

@@ -207,14 +207,21 @@ def test_fused_attention_and_its_gradient_match_a_loop_over_queries(sizes, first
         assert_near(result.reshape(expected.shape), expected, 0.01)
 
 
+def finished(kernel, *args):
+    """As one call. The TPU interpreter's callbacks run JAX ops, and can deadlock with eager ones that are queued."""
+    placed = jax.tree.map(lambda x: jnp.asarray(x) if isinstance(x, np.ndarray) else x, args)
+    return jax.block_until_ready(jax.jit(lambda: kernel(*placed))())
+
+
 @pytest.mark.parametrize(("transposed", "dtype"), [(False, BF16), (True, jnp.float32)])
 def test_megablox_takes_our_tiles(transposed, dtype):
     rows, weights = normal(0, 4, 128, 1100).astype(dtype), normal(1, 4, 1100, 600).astype(dtype)  # past whole tiles
     experts, (matmul, outer) = np.array([0, 2, 2, 3], np.int32), tpu.tpu_matmuls()
     rows[3] = np.nan
+    flat, stored = rows.reshape(512, -1), weights.mT if transposed else weights
     with pltpu.force_tpu_interpret_mode():
-        product = matmul(rows.reshape(512, -1), weights.mT if transposed else weights, experts, 3, transposed, dtype)
-        sums = outer(rows.reshape(512, -1), product, np.array([0, 1, 1, 3, 3], np.int32), jnp.float32)
+        product = finished(matmul, flat, stored, experts, 3, transposed, dtype)
+        sums = finished(outer, flat, product, np.array([0, 1, 1, 3, 3], np.int32), jnp.float32)
     product, rows = np.asarray(product, float).reshape(4, 128, -1)[:3], rows[:3].astype(float)
     assert_near(product, rows @ weights[experts[:3]].astype(float), 4e-3 if dtype == BF16 else 1e-6)
     assert_near(sums, np.einsum("te,tkn->ekn", np.eye(4)[experts[:3]], rows.mT @ product), 1e-6)
@@ -236,10 +243,10 @@ def test_splash_attention_and_its_gradient_match_a_loop_over_queries(sizes, firs
     wanted = attention_by_loop(q, k, v, *limits, None, dout, 0.1)
     q, dout, delta = q.reshape(B, T, -1, D), dout.reshape(B, T, -1, V), (wanted[0] * dout).sum(-1).reshape(B, T, -1)
     with pltpu.force_tpu_interpret_mode():
-        out, lse = tpu.tpu_attention(q, Entry(np.stack([k * np.nan, k]), 1), v, *limits, 0.1)
-        gradients = tpu.tpu_attention_grad(q, k, v, *limits, lse, delta.astype(np.float32), dout, 0.1)
+        out, lse = finished(tpu.tpu_attention, q, Entry(np.stack([k * np.nan, k]), 1), v, *limits, 0.1)
+        gradients = finished(tpu.tpu_attention_grad, q, k, v, *limits, lse, delta.astype(np.float32), dout, 0.1)
         v[:, 200] = np.nan
-        spoiled = np.isnan(tpu.tpu_attention(q, k, v, *limits, 0.1)[0]).any((2, 3))
+        spoiled = np.isnan(finished(tpu.tpu_attention, q, k, v, *limits, 0.1)[0]).any((2, 3))
     np.testing.assert_allclose(lse.reshape(wanted[1].shape), wanted[1], atol=1e-4)
     for result, expected in zip((out, *gradients), (wanted[0], *wanted[2:])):
         assert_near(result.reshape(expected.shape), expected, 1e-5)

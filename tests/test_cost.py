@@ -275,8 +275,22 @@ def matmul_seconds(hardware, text=LAYER, **consts):
     return sum(timing.compute for node, timing in times.items() if node.flops)
 
 
+def at_peak():
+    return replace(load_hardware("h100"), op_latency=0, sustained=1, half_rate_size=0)
+
+
+def test_a_thin_matmul_reaches_less_of_the_peak_rate():
+    def rate(rows, inner, columns):
+        text = f"input x: bf16[{rows}, {inner}]\nparam w: bf16[{inner}, {columns}]\noutput y = x @ w"
+        return 2 * rows * inner * columns / matmul_seconds(hardware, text) / 989e12
+
+    hardware = replace(at_peak(), sustained=0.8, half_rate_size=512, memory_bandwidth=1e18)
+    assert rate(2**17, 2**13, 2**17) == pytest.approx(0.75, rel=0.02)
+    assert rate(2**17, 512, 2**17) == rate(512, 2**17, 2**17) == pytest.approx(0.4, rel=0.02)
+
+
 def test_experts_are_priced_as_the_matmuls_that_run():
-    h100 = replace(load_hardware("h100"), op_latency=0)
+    h100 = at_peak()
     row, weights = 2 * 4096 * 14336 / 989e12, 2 * 4096 * 14336 / 3.35e12
     assert matmul_seconds(h100) == pytest.approx((16384 + 8 * 64) * row)  # each expert's last tile is half empty
     assert matmul_seconds(h100, T=1, E=64) == pytest.approx(2 * weights, rel=0.05)  # only two experts are read
@@ -303,7 +317,7 @@ def test_the_planner_prices_experts_as_the_report_does(kernels, tokens, monkeypa
 
 def test_only_attention_that_is_not_fused_pays_for_its_scores():
     text = "input q: bf16[1, 8192, 8, 128]\noutput y = attention(q, q, q)"
-    h100, scores = replace(load_hardware("h100"), op_latency=0), 8 * 8192**2
+    h100, scores = at_peak(), 8 * 8192**2
     fused, plain = (spmdpart.compile(text, hardware=replace(h100, kernels=k)).compiled for k in ("hopper", "xla"))
     transposing = 4 * 8192 * 8 * 128 * 2 / 3.35e12  # the queries and the result, each written and read again
     assert fused.timing.total == pytest.approx(4 * scores * 128 / 989e12 + transposing)

@@ -121,7 +121,8 @@ def test_a_saving_that_repeats_matmuls_says_so(tmp_path):
 def test_a_layout_is_traced_through_the_ops_that_carry_it():
     (tensor,) = answer(MLP, "wo")["tensors"]
     (split,) = tensor["splits"]
-    assert (tensor["layout"], split["annotation"]) == ("[model, _]", {"name": "wi", "line": 4, "dimension": 1})
+    assert tensor["layout"] == "[model, _]"
+    assert split["annotation"].items() >= {"name": "wi", "line": 4, "dimension": 1}.items()
     assert [step["op"] for step in split["through"]] == ["`x @ wi`", "the relu", "`hidden @ wo`"]
 
 

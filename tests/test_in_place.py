@@ -8,7 +8,7 @@ import spmdpart
 
 DECODER = """
 mesh expert = 2, model = 2
-const L = 3, T = 4096, E = 16, H = 256
+const L = 3, T = 16384, E = 16, H = 256
 input x: f32[2, 1, 4, 8]
 input position: i32[]
 param keys: f32[L, 32, 32]
@@ -57,8 +57,8 @@ def test_a_cache_in_a_loop_gets_the_values_of_unrolled_layers(model):
 
 def test_decoding_copies_neither_a_layer_of_experts_nor_a_layer_of_the_cache(model):
     shapes = set(re.findall(r"= f32\[([\d,]+)\]", model.lower().compile().as_text()))
-    assert {"3,2,4096,2,8", "3,8,32,256"} <= shapes
-    assert shapes.isdisjoint({"2,4096,2,8", "1,2,4096,2,8", "8,32,256", "1,8,32,256"})
+    assert {"3,2,16384,2,8", "3,8,32,256"} <= shapes
+    assert shapes.isdisjoint({"2,16384,2,8", "1,2,16384,2,8", "8,32,256", "1,8,32,256"})
 
 
 def test_state_keeps_its_buffer(model):

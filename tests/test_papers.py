@@ -45,9 +45,10 @@ def test_gshards_memory_per_device_hardly_grows_with_the_experts():
 
 
 def test_an_all_to_all_on_a_2d_torus_slows_with_the_root_of_its_devices():
-    hardware, groups = load_hardware("tpu-v3"), (Group.over(Mesh(("d",), (n,)), ("d",)) for n in (128, 2048))
-    few, many = (hardware.seconds(Transfer("AllToAll", group, 32e6)) for group in groups)
-    assert many / few == pytest.approx(4, rel=0.05)
+    hardware, groups = load_hardware("tpu-v3"), (Group.over(Mesh(("d",), (n,)), ("d",)) for n in (128, 512, 2048))
+    few, more, pod = (hardware.seconds(Transfer("AllToAll", group, 32e6)) for group in groups)
+    assert more / few == pytest.approx(2, rel=0.05)
+    assert pod / more == pytest.approx(2 / 2, rel=0.05)  # only a whole pod has wrap-around links, which halve the time
 
 
 @pytest.mark.parametrize(

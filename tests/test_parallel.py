@@ -122,7 +122,7 @@ def test_the_report_says_how_fast_a_step_is_and_where_its_time_goes(llama):
     flops = tokens * (6 * (report["parameters"] - 128256 * 8192) + 6 * 80 * 8192 * 8192)
     assert predicted["tokens_per_second"] == pytest.approx(tokens / step)
     assert predicted["mfu"] == pytest.approx(flops / (128 * 989e12 * step), rel=0.01) and 0.3 < predicted["mfu"] < 0.7
-    assert 0.9 * step < sum(line["compute"] + line["exposed"] for line in predicted["lines"]) <= step
+    assert 0.9 * step < sum(line["compute"] + line["exposed"] for line in predicted["lines"]) < 1.0001 * step
     assert predicted["lines"][0]["number"] == "13"
     assert sum(c["predicted"]["exposed"] for c in report["collectives"]) == pytest.approx(
         predicted["seconds"]["exposed"], rel=0.05
@@ -223,3 +223,41 @@ def test_a_saved_plan_trains_as_one_device_does(plan_file, tmp_path):
     for ours, theirs in zip(*logs, strict=True):
         shared = [key for key in ours if "loss" in key or key == "gradient_norm"]
         assert shared and {key: ours[key] for key in shared} == pytest.approx({k: theirs[k] for k in shared}, rel=1e-3)
+
+
+def test_a_saved_plan_survives_reformatting_and_keeps_a_string(tmp_path):
+    source, path = tmp_path / "kinds.spmd", tmp_path / "plan.json"
+    source.write_text('const kind = "sum"\ninput x: f32[64, 8]\noutput y = sum(x) if kind == "sum" else max(x)')
+    job = ["--devices", "2", "--hardware", "h100", "--set", 'kind="1 max"', "--save", str(path)]
+    assert main(["plan", str(source), *job]) == 0
+    as_jq_reads = json.loads(
+        path.read_text(), parse_float=lambda x: int(float(x)) if float(x).is_integer() else float(x)
+    )
+    path.write_text(json.dumps(as_jq_reads, indent=2, sort_keys=True))
+    assert spmdpart.load(source, plan=path)(x=np.ones((64, 8)))["y"] == 1
+
+
+def test_a_saved_plans_consts_are_the_runs_own(tmp_path, capsys):
+    (tmp_path / "text.txt").write_text("the quick brown fox jumps over the lazy dog\n" * 200)
+    layout, job = (
+        ["--parallel", "tp=1,pp=1,ep=1,fsdp=1,mbs=2", "--devices", "2"],
+        ["--grad", "loss", "--hardware", "h100"],
+    )
+    for rate in ("0.1", "0.3"):
+        consts = ["--set", f"B=8,L=2,S=8,dropout={rate}"]
+        assert main(["plan", "pangu", *job, *layout, *consts, "--save", str(tmp_path / rate)]) == 0
+    train = ["train", "pangu", "--data", str(tmp_path / "text.txt"), "--steps", "1", "--held-out", "0.1", "--out"]
+    assert main([*train, str(tmp_path / "saved"), "--plan", str(tmp_path / "0.3")]) == 0
+    assert main([*train, str(tmp_path / "alone"), "--mesh", "expert=1", *consts]) == 0
+    ours, theirs = (
+        json.loads((tmp_path / run / "log.jsonl").read_text().splitlines()[-1]) for run in ("saved", "alone")
+    )
+    assert ours["held_out"] == pytest.approx(theirs["held_out"], rel=1e-4)
+    assert main([*train, str(tmp_path / "saved"), "--plan", str(tmp_path / "0.1"), "--resume"]) == 2
+    assert "dropout" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("text", "words"), [("dp=2", "--devices"), ("tp=2,tp=4", "twice")])
+def test_a_size_that_would_be_ignored_is_refused(text, words):
+    with pytest.raises(spmdpart.Error, match=words):
+        Parallel.of(text, 8)

@@ -329,3 +329,21 @@ def test_explain_says_why_a_pipeline_waits_for_its_last_microbatch(capsys):
         == 0
     )
     assert "GPipe's order" in (out := " ".join(capsys.readouterr().out.split())) and "not linear" in out
+
+
+@pytest.mark.parametrize("through", ["bool", "i32"])
+def test_no_gradient_passes_a_cast_to_whole_numbers(through):
+    text = f"""
+    mesh stage = 2
+    input x: f32[8, 4]
+    param keep: f32[4]
+    h = x * cast(cast(keep, {through}), f32)
+    repeat layer in 2 (pipeline=stage, microbatches=2) {{
+        param w: f32[4, 4]
+        h = tanh(h @ w)
+    }}
+    output loss = mean(h * h)
+    """
+    model = spmdpart.compile(text, grad="loss")
+    got = model(**sample(model) | {"keep": np.array([1.5, 2.5, -3.5, 1.0])})
+    assert not np.any(got["grad:keep"]) and np.any(got["grad:layer.w"])

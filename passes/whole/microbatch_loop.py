@@ -103,7 +103,8 @@ class _Step:
 
         def copied(value: Value) -> Sequence[Value]:
             users = [user for user in self.scope.users.get(value, ()) if user not in self.late]
-            return users[0].outputs if len(users) == 1 and isinstance(users[0].op, Cast | Working) else ()
+            is_copy = len(users) == 1 and isinstance(users[0].op, Cast | Working)
+            return users[0].outputs if is_copy and users[0].outputs[0].dtype.is_float else ()
 
         return list(closure([weight], copied))
 

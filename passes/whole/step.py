@@ -33,7 +33,10 @@ def scheduled(graph: Graph, count: int, rows: int) -> Step:
             obstacle = error
     if count > 1 and not pipelines:
         first = batched_inputs(graph.inputs)[0].value
-        graph = verified(loop_over_microbatches(graph, first, 0, count)) if first.shape[0] == rows else graph
+        try:
+            graph = verified(loop_over_microbatches(graph, first, 0, count)) if first.shape[0] == rows else graph
+        except Error as error:
+            raise Error(error.message, error.span, notes=error.notes, help="leave mbs out") from None
     return Step(differentiate(verified(expand_pipelines(graph))), obstacle)
 
 

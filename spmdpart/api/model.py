@@ -80,9 +80,12 @@ class Model:
         """The plan is made when it is first needed."""
         return (self._saved.compiled if self._saved else best)(self.program, self.target)
 
+    def with_program(self, program: Program) -> Model:
+        """Another program on the same weights, compiled in the same way for the same devices."""
+        return Model(program, self._target, self.mesh, self._saved)
+
     def with_graph(self, graph: Graph) -> Model:
-        """Another program, compiled in the same way for the same devices."""
-        return Model(self.program.derived(graph), self._target, self.mesh, self._saved)
+        return self.with_program(self.program.derived(graph))
 
     def variant(self, consts: Mapping[str, object]) -> Model:
         """The same program with other consts, planned afresh for the same devices."""

@@ -8,6 +8,7 @@ from dataclasses import asdict
 from spmdpart.api.model import Model
 from spmdpart.base import Error
 from spmdpart.cli.options import assignments
+from spmdpart.compiler.saved import SavedPlan
 from spmdpart.hub.checkpoint import read_json
 from spmdpart.hub.loading import identify
 from spmdpart.hub.model import PretrainedModel
@@ -30,7 +31,8 @@ def describe(model: Model, settings: Settings, batches: Batches, args: Namespace
         config = read_json(model.checkpoint.require("config.json"))
         meant = {key: value for key, value in config.items() if not key.startswith(("_", "transformers_version"))}
         described["config"] = zlib.crc32(json.dumps(meant, sort_keys=True).encode())
-    described |= {f"set {name}": text for name, text in assignments("--set", args.set, "S=512").items()}
+    consts = (SavedPlan.read(args.plan).data["consts"] if args.plan else {}) | assignments("--set", args.set, "S=512")
+    described |= {f"set {name}": text for name, text in consts.items()}
     return dict(json.loads(json.dumps(described)))
 
 

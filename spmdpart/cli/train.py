@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from spmdpart.base import Error, plural, require_extra
 from spmdpart.cli.hosts import add_hosts, load_on_devices
-from spmdpart.cli.options import add_program, amount, compile_options, natural, number, positive
+from spmdpart.cli.options import add_program, amount, natural, number, positive
 from spmdpart.cli.paths import local_file
 from spmdpart.cli.values import add_weights, check_destination, read_weights
 from spmdpart.train.places import RunPath
@@ -77,7 +77,7 @@ def run(args: Namespace) -> int:
 
     folder = RunFolder(args.out)
     with working("reading the data and planning the step"):
-        trainer, batches = Trainer(model, settings, _without_dropout(args)), _batches(model, args)
+        trainer, batches = Trainer(model, settings), _batches(model, args)
         training = Run(trainer, batches, folder, describe(model, settings, batches, args))
         given = read_weights(trainer.model, args.weights) if args.weights and not args.resume else None
     on_first(lambda: _check_export(args, folder))
@@ -123,16 +123,6 @@ def _settings(args: Namespace) -> Settings:
     warmup = phases[0].steps // 20 if args.warmup is None else args.warmup
     options = ("optimizer", "weight_decay", "clip", "accumulate", "loss", "seed", "held_out")
     return Settings(phases, warmup, **{name: getattr(args, name) for name in options})
-
-
-def _without_dropout(args: Namespace) -> Model | None:
-    from spmdpart.hub.loading import load
-
-    options = compile_options(Namespace(**vars(args) | {"set": [*args.set, "dropout=0.0"]}))
-    try:
-        return load(args.file, program=args.program, **options)
-    except Error:  # the program compiled before, so it has no such const
-        return None
 
 
 def _batches(model: Model, args: Namespace) -> Batches:

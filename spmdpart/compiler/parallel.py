@@ -118,7 +118,7 @@ class Parallel(NamedTuple):
         count, rest = divmod(batch, self.dp * (self.mbs or 1))
         if rest or not count:
             message = f"a batch of {batch:,} does not divide into microbatches of {self.mbs} on {self.dp:,} replicas"
-            raise Error(message, help="change mbs, or set B")
+            raise Error(message, help="change mbs, or set B; the batch is the first input's leading size")
         return count
 
 
@@ -130,11 +130,15 @@ def require_devices(devices: object) -> None:
 def parsed(given: object) -> dict[str, int]:
     """From a text such as "tp=2,pp=4", or from a dict."""
     if isinstance(given, str):
-        pairs = (pair.partition("=") for pair in given.split(",") if pair.strip())
+        pairs = [pair.partition("=") for pair in given.split(",") if pair.strip()]
         given = {key.strip(): int(n) if n.strip().isdecimal() and len(n) < 20 else n for key, _, n in pairs}
+        if len(given) < len(pairs):
+            raise Error("parallel gives one of its sizes twice", help=EXAMPLE)
     if not isinstance(given, Mapping):
         raise Error(f"parallel must be a text or a dict, not {given!r}", help=EXAMPLE)
     for key, size in given.items():
+        if key == "dp":
+            raise Error("the data replicas take the devices that are left", help="give --devices in place of dp")
         if key not in KEYS:
             raise Error(f"there is no parallelism called {key}", help=suggestion(str(key), KEYS, "there are"))
         if not (type(size) is int and 1 <= size <= MAX_DEVICES):

@@ -124,7 +124,8 @@ def _digest(nodes: Iterable[Node]) -> int:
 
 
 def _checksum(data: object) -> int:
-    return zlib.crc32(json.dumps(data, sort_keys=True).encode())
+    """Of the values, whatever their spelling: tools that reformat JSON write 1.0 as 1."""
+    return zlib.crc32(json.dumps(json.loads(json.dumps(data), parse_int=float), sort_keys=True).encode())
 
 
 def _tupled(value: Any) -> Any:
@@ -137,4 +138,6 @@ def _spelled(value: object) -> str:
         return f"[{', '.join(map(_spelled, value))}]"
     if value is None or isinstance(value, bool):
         return str(value).lower()
+    if type(value) is str:
+        return json.dumps(value, ensure_ascii=False)
     return str(value.__name__ if isinstance(value, type) else value)

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 from typing import Any, NamedTuple
@@ -15,6 +14,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from spmdpart.api.model import Model
 from spmdpart.base import Error
+from spmdpart.compiler.program import Program
 from spmdpart.ir import Graph, Port
 from spmdpart.passes.whole.accumulate import accumulate
 from spmdpart.passes.whole.batch_statistics import batched_inputs
@@ -47,8 +47,8 @@ class Result(NamedTuple):
 class Trainer:
     """`model` is the program with its gradients. The held-out loss is that of `evaluated`, which has no dropout."""
 
-    def __init__(self, forward: Model, settings: Settings, evaluated: Model | None = None) -> None:
-        self.settings, self._evaluated = settings, evaluated or forward
+    def __init__(self, forward: Model, settings: Settings) -> None:
+        self.settings, self._evaluated = settings, _variant(forward.program, dropout=0.0) or forward.program
         graph = with_gradients(forward.program.graph, settings.loss)
         if not any(port.follows for port in graph.outputs):
             raise Error("the program has no float param to train", help="declare its weights with `param`")
@@ -62,16 +62,17 @@ class Trainer:
         if settings.accumulate > 1:
             if (parallel := forward.program.parallel) and parallel.mbs and parallel.pp == 1:
                 raise Error("with mbs, B is the whole step's batch", help="raise B, and leave --accumulate out")
-            larger = _with_larger_batch(forward, settings.accumulate)
-            graph = accumulate(graph, settings.accumulate, larger and with_gradients(larger, settings.loss))
+            larger = _with_batch(forward.program, settings.accumulate * forward.program.batch)
+            whole_step = with_gradients(larger.graph, settings.loss) if larger else None
+            graph = accumulate(graph, settings.accumulate, whole_step)
         self.model = forward.with_graph(graph)
         require_peak(self.model.mesh, self.model.compiled, has_optimizer=True)
         # Evaluation takes no more rows at a time than a step does.
         parallel = self.model.compiled.decisions.parallel
         count = parallel.microbatches(forward.program.batch) if parallel else 1
-        self._parts = count // math.gcd(count, parallel.pp) if parallel and _batch_const(forward) else 1
-        if self._parts > 1:
-            self._evaluated = self._evaluated.variant({_batch_const(forward): forward.program.batch // self._parts})
+        parts = count // math.gcd(count, parallel.pp) if parallel else 1
+        smaller = _with_batch(self._evaluated, forward.program.batch // parts) if parts > 1 else None
+        self._evaluated, self._parts = (smaller, parts) if smaller else (self._evaluated, 1)
         self.optimizer = Optimizer(self.model, settings)
         ports = [port for port in self.model.inputs.values() if port.kind != "input"]
         self.abstract = State({port.name: abstract(self.model, port.name) for port in ports}, self.optimizer.abstract)
@@ -109,7 +110,7 @@ class Trainer:
 
     def evaluate(self, weights: Tensors, batches: Iterable[Arrays]) -> dict[str, float]:
         """Each float scalar that the program outputs, as for one large batch. Its state stays as it is."""
-        batched = {port.name for port in batched_inputs(self._evaluated.program.graph.inputs)}
+        batched = {port.name for port in batched_inputs(self._evaluated.graph.inputs)}
         batches = [
             {name: np.split(x, self._parts)[part] if name in batched else x for name, x in batch.items()}
             for batch in batches
@@ -120,7 +121,7 @@ class Trainer:
         return {name: float(value) for name, value in outputs.items()}
 
     def _compile_evaluator(self, count: int) -> tuple[Model, Any]:
-        graph = self._evaluated.program.graph
+        graph = self._evaluated.graph
         inputs = tuple(
             port
             if port.kind == "input"
@@ -128,9 +129,9 @@ class Trainer:
             for port in graph.inputs
         )
         outputs = tuple(p for p in _reported(graph, self.settings.loss) if p.type.dtype.is_float and not p.type.rank)
-        larger = _with_larger_batch(self._evaluated, count)
-        graph = accumulate(replace(graph, inputs=inputs, outputs=outputs), count, larger)
-        model = self._evaluated.with_graph(graph)
+        larger = _with_batch(self._evaluated, count * self._evaluated.batch)
+        graph = accumulate(replace(graph, inputs=inputs, outputs=outputs), count, larger.graph if larger else None)
+        model = self.model.with_program(self._evaluated.derived(graph))
         return model, jax.jit(lambda values: model(**values))
 
 
@@ -146,16 +147,16 @@ def _reported(graph: Graph, loss: str) -> list[Port]:
     return [replace(port, pin=((),) * port.type.rank) for port in ports.values()]
 
 
-def _with_larger_batch(model: Model, count: int) -> Graph | None:
-    """The program with `count` times the batch, if a const gives that size."""
-    if name := _batch_const(model):
-        with suppress(Error):  # the name is no const, or the program takes only this size
-            return model.program.variant({"consts": {name: count * model.program.batch}}).graph
-    return None
+def _with_batch(program: Program, rows: int) -> Program | None:
+    name = next(filter(None, (port.size_names[0] for port in batched_inputs(program.graph.inputs))), None)
+    return _variant(program, **{name: rows}) if name else None
 
 
-def _batch_const(model: Model) -> str:
-    return next(filter(None, (port.size_names[0] for port in batched_inputs(model.program.graph.inputs))), "")
+def _variant(program: Program, **consts: object) -> Program | None:
+    try:
+        return program.variant({"consts": consts})
+    except Error:  # the name is no const, or the program takes only its own value
+        return None
 
 
 def _stacked(batches: Sequence[Arrays]) -> Arrays:

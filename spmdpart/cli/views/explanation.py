@@ -119,7 +119,8 @@ def _annotation(found: AnnotationAnswer, now: Totals) -> _Paragraph:
     other, layouts = found["without"], found["layouts"]
     what = f"The annotations in {found['library']}" if found["library"] else ""
     what = what or listed([f"{name} on {layout}" for name, layout in layouts.items()][:2] or ["The annotation"])
-    what += f", from {found['call']}," if found["call"] and not found["library"] else ""
+    # `replicate` and `split` do not spell the layout that they ask for.
+    what += f", from {found['call']}," if found["call"] not in (None, "shard") and not found["library"] else ""
     cost = f" {'cost' if found['library'] else 'costs'} {format_bytes(now['bytes'] - other['bytes'])} per device"
     heading = Text.assemble((one_line(what), "bold"), f"{cost}, line {found['number']}")
     saved = f"Removing {'them' if found['library'] else 'it'} saves {_changes(other['removed'], 'the')}"

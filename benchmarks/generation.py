@@ -1,19 +1,21 @@
 """Prefill and decode beside `transformers`, and beside what this machine's memory and matmul rate allow.
 
-    python benchmarks/generation.py [--model NAME] [--prompt 512] [--tokens 32] [--batch 1] [--repeats 3]
+    python benchmarks/generation.py [--model NAME] [--prompt 512] [--tokens 32] [--batch 1] [--repeats 9]
 
-Each contender runs in a process of its own, on the same prompts, and the best repeat counts. Rates are for the
-whole batch. With --draft, one more contender speculates with that model.
-Compilation and loading are reported apart. The ceilings are measured on the CPU, where all of this is meant to run.
+Each contender has a process of its own, and the same prompts. Those of one arithmetic take turns, so that the
+machine's drift meets all alike, and the median counts. Rates are for the whole batch. With --draft, one more contender
+speculates with that model. Compilation and loading are reported apart. The ceilings are measured on the CPU, where all
+of this is meant to run.
 """
 
 import argparse
-import json
+import multiprocessing
 import resource
-import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
@@ -88,19 +90,35 @@ def prompts_of(args, count, length):
     return np.resize(find_checkpoint(args.model).tokenizer().encode(text).ids, (count, length))
 
 
-def contend(args, name):
-    prompts = prompts_of(args, args.batch, args.prompt).tolist()
+def set_up(args, name):
+    """In a contender's own process, which keeps its request."""
+    global request
     library, *options = name.split()
-    start = time.perf_counter()
+    prompts, start = prompts_of(args, args.batch, args.prompt).tolist(), time.perf_counter()
     request = (ours if library == "spmdpart" else theirs)(args, prompts, *options)
-    setup, firsts, rates = time.perf_counter() - start, [], []
-    for _ in range(args.repeats):
-        start = time.perf_counter()
-        times, tokens = zip(*request())
-        firsts.append(times[0] - start)
-        rates.append(args.batch * (len(times) - 1) / (times[-1] - times[0]))
+    return time.perf_counter() - start
+
+
+def timed(batch):
+    start = time.perf_counter()
+    times, tokens = zip(*request())
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return {"setup": setup, "first": min(firsts), "decode": max(rates), "peak": peak, "tokens": tokens}
+    return times[0] - start, batch * (len(times) - 1) / (times[-1] - times[0]), peak, tokens
+
+
+def apart():
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+
+
+def in_turns(args, names):
+    with ExitStack() as stack:
+        processes = [stack.enter_context(apart()) for _ in names]
+        setups = [process.submit(set_up, args, name).result() for process, name in zip(processes, names)]
+        rounds = [[process.submit(timed, args.batch).result() for process in processes] for _ in range(args.repeats)]
+    for name, setup, results in zip(names, setups, zip(*rounds)):
+        firsts, rates, peaks, tokens = zip(*results)
+        times = {"setup": setup, "first": np.median(firsts), "decode": np.median(rates)}
+        yield name, times | {"peak": max(peaks), "tokens": tokens[0]}
 
 
 def ceilings():
@@ -140,26 +158,17 @@ def needs(args):
     return read, 2 * (multiplied + layers * heads * head_size * args.prompt)
 
 
-def apart(name, args):
-    command = [sys.executable, __file__, *sys.argv[1:], "--child", name, "--folder", args.folder]
-    return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct")
     parser.add_argument("--prompt", type=int, default=512, help="its length in tokens")
     parser.add_argument("--tokens", type=int, default=32)
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=9)
     parser.add_argument("--batch", type=int, default=1)
     parser.add_argument("--draft", help="a smaller model with the same tokenizer")
     parser.add_argument("--folder", type=Path, help="where quantised folders are kept, or are to be written")
     parser.add_argument("--only", action="append", choices=CONTENDERS)
-    parser.add_argument("--child", help=argparse.SUPPRESS)
     args = parser.parse_args()
-    if args.child:
-        print(json.dumps(ceilings() if args.child == "ceilings" else contend(args, args.child)))
-        return
     names = [*(args.only or CONTENDERS), *["spmdpart bf16 draft"] * bool(args.draft)]
     with tempfile.TemporaryDirectory() as scratch:
         args.folder = args.folder or Path(scratch)
@@ -171,7 +180,8 @@ def main():
 
 
 def compare(args, names):
-    most, (read, flops) = apart("ceilings", args), needs(args)
+    with apart() as process:
+        most, (read, flops) = process.submit(ceilings).result(), needs(args)
     print(f"{args.model}: {args.batch} prompts of {args.prompt} tokens, and {args.tokens} new ones.")
     print(
         f"Memory gives {most['bytes'] / 1e9:.1f} GB/s, which allows {most['bytes'] / read:.1f} steps/s for one prompt."
@@ -183,8 +193,8 @@ def compare(args, names):
     print("\n| | Prefill, tokens/s | First token, s | Decode, tokens/s | Peak, GB | Set-up, s | Tokens as in row 1 |")
     print("|---" * 7 + "|")
     first = None
-    for name in names:
-        result = apart(name, args)
+    groups = [[name for name in names if name.split()[1] == dtype] for dtype in ("f32", "bf16")]
+    for name, result in (row for group in groups for row in in_turns(args, group)):
         first, prefill = first or result["tokens"], args.batch * args.prompt / result["first"]
         cells = [
             name,

@@ -112,6 +112,16 @@ def checkpoint(config, devices, grad=None, **consts):
         return spmdpart.load(folder, hardware="h100", optimizer_state=0, **options)
 
 
+def recipe(model, devices, parallel, batch, length):
+    consts, folder = (
+        {"B": batch, "S": length, "dtype": "bf16"},
+        Path(__file__).with_name("published") / "models" / model,
+    )
+    options = {"parallel": parallel, "devices": devices, "consts": consts, "grad": "loss"}
+    # Without the optimiser's state, less must be free for the same recomputation.
+    return spmdpart.load(folder, hardware="h100", optimizer_state=0, memory="64GiB", **options)
+
+
 def program(text, grad=None, memory=None, **consts):
     return spmdpart.compile(text, consts=consts, grad=grad, hardware="h100", memory=memory, optimizer_state=0)
 
@@ -126,6 +136,9 @@ CASES = {
     "decode-dense": partial(decoding, LLAMA_7B, 1, B=8),
     "train": partial(checkpoint, QWEN3_30B, 8, "loss", B=8, S=4096, remat=True),
     "train-f32": partial(checkpoint, QWEN3_30B, 8, "loss", B=8, S=2048, remat=True, dtype="f32"),
+    "fsdp": partial(recipe, "llama-3.1-8b", 8, "fsdp=8,mbs=2", 16, 8192),
+    "pipeline": partial(recipe, "llama-3.1-70b", 64, "tp=4,pp=4,vp=5,cp=2,mbs=1", 128, 8192),
+    "fsdp-experts": partial(recipe, "qwen3-30b-a3b", 8, "ep=8,fsdp=8,mbs=4", 512, 4096),
     "rings": partial(program, MLP),
     "rings-train": partial(program, MLP, "loss"),
     "ring-attention": partial(program, CONTEXT, memory="64MiB"),

@@ -41,7 +41,7 @@ def test_decoding_has_no_room_for_a_copy_of_a_layers_wide_weights(case, weights)
     assert figures(case).temporary < 2 * weights
 
 
-@pytest.mark.parametrize("case", [*DECODING, "train"])
+@pytest.mark.parametrize("case", [*DECODING, "train", "fsdp", "fsdp-experts"])
 def test_predicted_memory_is_near_xlas(case):
     assert figures(case).memory == pytest.approx(1, abs=0.1)
 

@@ -1,8 +1,11 @@
 """The search over layouts in Megatron's words: guess at all of them, and compile the likeliest."""
 
 import logging
+import math
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from itertools import product
+from statistics import median
 
 from spmdpart.base import Error, uncollected
 from spmdpart.compiler.compile import Compiled
@@ -33,6 +36,7 @@ class ParallelSearch(LayoutSearch):
         super().__init__(program, target)
         self.devices, self.given, self.sketch = devices, given, Sketch(program, target)
         self.found: dict[Parallel, Compiled] = {}
+        self.errors: dict[Parallel, float] = {}
         self.effort = 0
 
     @property
@@ -41,19 +45,23 @@ class ParallelSearch(LayoutSearch):
 
     @uncollected()
     def explore(self) -> None:
-        guessed = (sorted(self.guesses(layout), key=lambda guess: guess[:2]) for layout in self.layouts())
-        layouts, refusals = sorted(filter(None, guessed), key=lambda guesses: guesses[0][:2]), []
-        for guesses in layouts:
-            best = self.ranked[0] if self.found else None
-            if self.effort >= EFFORT * (2 if best and best.overflow else 1):
-                break
-            if not best or best.rank > (0, guesses[0].bound):
-                _log.info("layout %d of %d (%s)", len(self.found) + 1, len(layouts), guesses[0].decisions.parallel)
-                try:
-                    self.fit(guesses)
-                except Error as error:  # the program refuses this layout
-                    refusals.append(error)
-                    self.effort += EFFORT // 20
+        left = {layout: guesses for layout in self.layouts() if (guesses := list(self.guesses(layout)))}
+        count, refusals, attempts = len(left), [], Counter[Parallel]()
+        while left and self.effort < EFFORT * (2 if self.found and self.ranked[0].overflow else 1):
+            layout, guess = self.likeliest(left)
+            others = left.pop(layout)
+            _log.info("%d of %d layouts tried; now %s", len(attempts), count, guess.decisions.parallel)
+            attempts[layout] += 1
+            try:
+                found = self.keep(self.timed(guess.decisions))
+            except Error as error:  # the program refuses this layout
+                refusals.append(error)
+                self.effort += EFFORT // 20
+                continue
+            self.errors[layout], best = found.memory.peak.total - guess.memory, self.ranked[0]
+            if attempts[layout] < ATTEMPTS and (found.overflow or found.timing.total < 1.1 * best.timing.total):
+                left[layout] = [other for other in others if self.may_improve(other, guess, found)]
+            left = {key: kept for key, all_ in left.items() if (kept := [g for g in all_ if (0, g.bound) < best.rank])}
         if not self.found:
             raise refusals[0] if refusals else Error(f"no layout of {self.devices:,} devices divides this program")
         self.keep(self.refined(self.ranked[0]))
@@ -84,19 +92,22 @@ class ParallelSearch(LayoutSearch):
         sizes = [n for n in divisors(rows) if not rest and self.given.get("mbs") in (None, n)]
         return self.sketch.guesses(layout, [vp] if (vp := self.given.get("vp")) else virtuals, sizes)
 
-    def fit(self, guesses: list[Guess]) -> None:
-        """Each attempt shows how far off the guess at memory was, and the next allows for that."""
-        limit, error, best, tried = self.target.limit, 0.0, None, set[Decisions]()
-        for _ in range(ATTEMPTS):
-            guess = min(guesses, key=lambda g: (max(g.memory + error - limit, 0) if limit else 0, g.seconds))
-            if guess.decisions in tried or (best and not best[1].overflow and guess.seconds > 0.98 * best[0].seconds):
-                return
-            tried.add(guess.decisions)
-            found = self.keep(self.timed(guess.decisions))
-            best = min(filter(None, [best, (guess, found)]), key=lambda pair: pair[1].rank)
-            error = found.memory.peak.total - guess.memory
-            if not found.overflow and found.timing.total > 1.1 * self.ranked[0].timing.total:
-                return
+    def likeliest(self, guesses: Mapping[Parallel, list[Guess]]) -> tuple[Parallel, Guess]:
+        """Each compiled plan shows how far off the guess at its memory was, and the next choice allows for that."""
+        usual = median(self.errors.values()) if self.errors else 0
+
+        def rank(pair: tuple[Parallel, Guess]) -> tuple[float, float]:
+            return self.overflow(pair[1].memory + self.errors.get(pair[0], usual)), pair[1].seconds
+
+        return min(((layout, guess) for layout in guesses for guess in guesses[layout]), key=rank)
+
+    def overflow(self, memory: float) -> float:
+        return max(memory - (self.target.limit or math.inf), 0)
+
+    def may_improve(self, other: Guess, tried: Guess, found: Compiled) -> bool:
+        """Whether another guess for the same layout would fit better, or fit and be faster."""
+        overflow = self.overflow(found.memory.peak.total + other.memory - tried.memory)
+        return (overflow, other.seconds) < (found.overflow, 0.98 * tried.seconds)
 
     def timed(self, decisions: Decisions) -> Compiled:
         found = self.compiled(decisions._replace(minimises_time=True, exchanges=True))

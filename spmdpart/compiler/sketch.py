@@ -33,7 +33,6 @@ PREFETCHED = 0.7  # the share of FSDP's collectives that have compute beside the
 class Guess(NamedTuple):
     """`bound` is the time of the compute alone, with its bubble."""
 
-    overflow: float
     seconds: float
     bound: float
     memory: float
@@ -152,7 +151,7 @@ class Sketch:
                     waiting = max(gathering * (1 - PREFETCHED), gathering - compute)
                     seconds = turns * (compute + EXPOSED * talk + waiting) + handing + syncing
                     chosen = Decisions(parallel=layout._replace(vp=vp, mbs=mbs), recomputed=level.recomputed)
-                    yield Guess(max(memory - limit, 0), seconds, turns * compute, memory, chosen)
+                    yield Guess(seconds, turns * compute, memory, chosen)
                     if memory < (1 - DOUBT) * limit:
                         break
 

@@ -33,7 +33,7 @@ from spmdpart.ir import walk
 from spmdpart.ir.ops.exchange import SendRows
 from spmdpart.machine import node_times
 from spmdpart.passes.emit.lower import scope_name
-from spmdpart.runtime.executable import load_source
+from spmdpart.runtime.executable import load_source, scheduler_options
 
 # JAX reads these when it starts. Sizing the scratch of CUB's sort needs a device.
 ENVIRONMENT = {
@@ -144,8 +144,8 @@ CASES = {
     "ring-attention": partial(program, CONTEXT, memory="64MiB"),
     "slots": partial(program, EXPERTS, **SLOTS),
     "slots-train": partial(program, EXPERTS, "loss", **SLOTS),
-    "packed": partial(program, EXPERTS),
-    "packed-train": partial(program, EXPERTS, "loss"),
+    "packed": partial(program, EXPERTS, tokens=[131072]),
+    "packed-train": partial(program, EXPERTS, "loss", tokens=[131072]),
     "shared": partial(program, EXPERTS, **SLOTS, H=512, has_shared=True),
 }
 
@@ -174,7 +174,7 @@ def compile_for_h100(model):
     }
     state = {name: values.pop(name) for name, port in model.inputs.items() if port.kind == "state"}
     step = jax.jit(lambda values, state: module["program"](mesh)(values | state), donate_argnums=1)
-    return step.lower(values, state).compile()
+    return step.lower(values, state).compile(scheduler_options(model.compiled))
 
 
 INSTRUCTION = re.compile(r"^\s+(?:ROOT )?%(\S+) = (.*?) ([a-z][a-z-]*)\(%?([^,)]*)(.*)", re.M)

@@ -12,7 +12,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from jax.sharding import PartitionSpec as P
-from support import QUICK, assert_close, sample, xla_bytes
+from support import QUICK, SLOW, assert_close, sample, xla_bytes
 
 import spmdpart
 from spmdpart.cli.views.summary import traffic_line
@@ -369,3 +369,19 @@ def test_a_trimmed_exchange_sends_the_least_size_that_holds_the_rows(most, sent)
     rows, ranks = np.arange(1, 81, dtype=np.float32).reshape(2, 2, 20, 1), Ranks(("d",), ((1, 2),))
     arrived = on_devices(lambda own: send_trimmed(own, jnp.int32(most), 8, ranks), rows)
     np.testing.assert_array_equal(arrived, np.where(np.arange(20)[:, None] < sent, rows, 0).swapaxes(0, 1))
+
+
+def test_a_hidden_ragged_exchange_has_its_scheduler_and_still_runs_in_the_callers_jit():
+    text = """
+    import nn
+    mesh expert = 4
+    input x: f32[4, 64, 16] on [expert, _, _]
+    routes = route_topk(nn.gates(x, 8), 2)
+    output y on [expert, _, _] = nn.experts(x, routes, 32, experts_on=expert) + nn.feed_forward(x, 64) as shared
+    """
+    model = spmdpart.compile(text, hardware=replace(SLOW, ragged_all_to_all=True))
+    values = model.place(sample(model))
+    assert model.executable.options
+    wanted = spmdpart.compile(text, mesh={"expert": 1})(**sample(model))
+    assert_close(model(**values), wanted)
+    assert_close(jax.jit(lambda: model(**values))(), wanted)

@@ -15,6 +15,7 @@ from jax.sharding import AxisType, NamedSharding
 from spmdpart.base import Error, suggestion
 from spmdpart.compiler.best import best
 from spmdpart.compiler.compile import Compiled
+from spmdpart.ir.ops.exchange import SendRows
 from spmdpart.machine import Target
 from spmdpart.passes.whole.derive import cotangent_name, gradient_name, initialization, pullback
 from spmdpart.runtime import arrays
@@ -30,6 +31,17 @@ def load_source(text: str) -> dict[str, Any]:
     namespace: dict[str, Any] = {"__name__": "spmdpart_program"}
     exec(compile(text, name, "exec"), namespace)
     return namespace
+
+
+def scheduler_options(compiled: Compiled) -> dict[str, bool]:
+    """XLA's analytical model of GPUs takes a ragged AllToAll to be instant, so it would put no work beside one."""
+    timed = compiled.times if compiled.built_for.hardware and compiled.built_for.backend != "tpu" else {}
+    if any(isinstance(node.op, SendRows) and node.op.hop.is_ragged and time.hidden for node, time in timed.items()):
+        return {
+            "xla_gpu_enable_analytical_sol_latency_estimator": False,
+            "xla_gpu_enable_latency_hiding_scheduler": True,
+        }
+    return {}
 
 
 class Executable:
@@ -48,11 +60,13 @@ class Executable:
             }
             for ports in (module["INPUTS"], module["OUTPUTS"])
         )
+        self.options, self._jitted = scheduler_options(compiled), cache(self._jit)
         self._pullback, self._converts_integers = cache(self._compile_pullback), False
 
     def lower(self) -> jax.stages.Lowered:
         shardings = _shardings(self.inputs), _shardings(self.outputs)
-        return jax.jit(self.program, in_shardings=shardings[:1], out_shardings=shardings[1], keep_unused=True).lower(
+        options: dict[str, Any] = {"keep_unused": True, "compiler_options": self.options}
+        return jax.jit(self.program, in_shardings=shardings[:1], out_shardings=shardings[1], **options).lower(
             self.inputs
         )
 
@@ -100,19 +114,21 @@ class Executable:
 
     def _run(self, values: Arrays) -> Arrays:
         """The state goes in apart, so that its buffers can be donated."""
+        # JAX refuses compiler options inside the caller's own `jit`, where even an op on a constant gives a tracer.
+        jitted = self._jitted(bool(self.options) and not isinstance(jax.lax.neg(0), jax.core.Tracer))
         if not self.state:
-            return self._jitted(values, {})
+            return jitted(values, {})
         rest = self._with_own_state(values)
-        return self._jitted(rest, {name: rest.pop(name) for name in self.state if name in rest})
+        return jitted(rest, {name: rest.pop(name) for name in self.state if name in rest})
 
-    @cached_property
-    def _jitted(self) -> Callable[[Arrays, Arrays], Arrays]:
+    def _jit(self, has_options: bool) -> Callable[[Arrays, Arrays], Arrays]:
         require_peak(self.mesh, self.compiled)
 
         def model(values: Arrays, state: Arrays) -> Arrays:
             return self._wrapped(self._differentiable(self._padded(values | state)))
 
-        return jax.jit(model, out_shardings=_shardings(self.outputs), donate_argnums=1)
+        options = self.options if has_options else None
+        return jax.jit(model, out_shardings=_shardings(self.outputs), donate_argnums=1, compiler_options=options)
 
     def _call_in_trace(self, values: Arrays) -> Arrays:
         """Uneven outputs lose their padding, so that the caller's code can use them. Padded state stays padded."""

@@ -78,7 +78,8 @@ class Trainer:
         self.abstract = State({port.name: abstract(self.model, port.name) for port in ports}, self.optimizer.abstract)
         whole = NamedSharding(self.model.mesh, PartitionSpec())
         self._evaluator = cache(self._compile_evaluator)
-        self.compiled = jax.jit(self._step, donate_argnums=0, out_shardings=(shardings(self.abstract), whole))
+        results, options = (shardings(self.abstract), whole), self.model.executable.options
+        self.compiled = jax.jit(self._step, donate_argnums=0, out_shardings=results, compiler_options=options)
 
     def start(self, weights: Tensors) -> State:
         """The state before the first step. It takes over the buffers of `weights`."""

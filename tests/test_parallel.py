@@ -164,9 +164,9 @@ def test_the_search_is_no_worse_than_a_common_recipe_and_repeats_no_layout(llama
 
 
 def test_an_interrupted_search_gives_its_best_so_far(monkeypatch, capsys):
-    fit = parallel_search.ParallelSearch.fit
+    keep = parallel_search.ParallelSearch.keep
     monkeypatch.setattr(
-        parallel_search.ParallelSearch, "fit", lambda *args: (fit(*args), signal.raise_signal(signal.SIGINT))
+        parallel_search.ParallelSearch, "keep", lambda *args: (keep(*args), signal.raise_signal(signal.SIGINT))
     )
     assert main(["plan", *SMALL]) == 130
     assert "from 1 plan" in (out := capsys.readouterr().out) and "interrupted" in out and "--parallel" in out

@@ -1,12 +1,12 @@
 """Any training layout, order of a pipeline and amount of recomputation gives the values and gradients of one device."""
 
+import os
 import random
 
+import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from support import QUICK, assert_close, sample
-from test_property import examples, run_with_garbage_in_padding
+from test_property import run_with_garbage_in_padding
 
 import spmdpart
 from spmdpart.compiler.compile import compile
@@ -47,8 +47,7 @@ def drawn_layout(draw):
             continue
 
 
-@examples(0.1)
-@given(st.integers(0, 2**32))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("SPMDPART_PROGRAMS", 80)) // 10))
 def test_a_drawn_recipe_has_the_values_and_gradients_of_one_device(seed):
     draw = random.Random(seed)
     layout = drawn_layout(draw)
@@ -63,6 +62,7 @@ def test_a_drawn_recipe_has_the_values_and_gradients_of_one_device(seed):
         model.program, model.target, Decisions(parallel=layout, order=order, recomputed=recomputed)
     )
     alone = spmdpart.compile(TRANSFORMER, consts=consts, grad="loss")
-    values = sample(alone)
+    # Weights of unit size would make five layers chaotic, and magnify rounding.
+    values = sample(alone) | {name: np.asarray(x) for name, x in alone.init(seed).items()}
     got, wanted = (run_with_garbage_in_padding(m, m.lower().compile(QUICK), values) for m in (model, alone))
-    assert_close(got, wanted, 1e-3)
+    assert_close(got, wanted, 2e-5)

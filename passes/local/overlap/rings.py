@@ -97,6 +97,16 @@ class GatherRing(Change):
             return ring_work.Attend(applier, self.group, node)
         return ring_work.AttendBackward(applier, self.group, node, self.scatters)
 
+    def passed_on(self, b: Builder, slices: list[Value]) -> list[Value]:
+        """Keys and values travel as one, since XLA runs only one permute beside a kernel."""
+        first, last = slices[0], slices[-1]
+        if first is last or (first.dtype, first.shape[:-1]) != (last.dtype, last.shape[:-1]):
+            return [handed_on(b, self.group, piece, gather) for piece, gather in zip(slices, self.gathers)]
+        with b.at(self.gathers[0].origin):
+            dim, width = first.rank - 1, first.shape[-1]
+            both = handed_on(b, self.group, b.concatenate(slices, dim), self.gathers[0])
+            return [b.slice(both, dim, range(width)), b.slice(both, dim, range(width, both.shape[-1]))]
+
     def build(self, applier: Applier) -> None:
         """The last step stands after the loop, since it passes nothing on."""
         b, group, origin = applier.b, self.group, self.users[0].origin
@@ -111,7 +121,7 @@ class GatherRing(Change):
         slices = [loop.carry(applier(gather.inputs[0])) for gather in self.gathers]
         with b.at(origin):
             totals = step(loop.index, slices, [list(map(loop.carry, own)) for own in starts])
-        slices = [handed_on(b, group, piece, gather) for piece, gather in zip(slices, self.gathers)]
+        slices = self.passed_on(b, slices)
         results = iter(loop.close([*slices, *(total for own in totals for total in own)])[0])
         slices, totals = [next(results) for _ in slices], [[next(results) for _ in own] for own in totals]
         with b.at(origin):

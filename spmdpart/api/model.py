@@ -87,10 +87,6 @@ class Model:
     def with_graph(self, graph: Graph) -> Model:
         return self.with_program(self.program.derived(graph))
 
-    def variant(self, consts: Mapping[str, object]) -> Model:
-        """The same program with other consts, planned afresh for the same devices."""
-        return Model(self.program.variant({"consts": consts}), self._target, self.mesh)
-
     @cached_property
     def inputs(self) -> dict[str, Port]:
         """The inputs, params and state, each with its `kind`, `type` and `layout`."""

@@ -14,6 +14,7 @@ from spmdpart.compiler.parallel import Parallel
 from spmdpart.compiler.program import Program
 from spmdpart.compiler.search import LayoutSearch
 from spmdpart.compiler.sketch import Guess, Sketch
+from spmdpart.ir import ceil_div
 from spmdpart.machine import Target
 from spmdpart.passes.whole.layer_pipeline import divisors
 from spmdpart.passes.whole.pipeline import schedules
@@ -86,9 +87,8 @@ class ParallelSearch(LayoutSearch):
         rows, rest = divmod(self.program.batch, layout.dp)
         most = self.sketch.layers // layout.pp if layout.pp > 1 else 1
         # Of those with equally many layers in a virtual stage, the fewest have the least padding.
-        virtuals = (
-            sorted({-(-self.sketch.layers // (layout.pp * n)) for n in range(1, most + 1)} | {1}) if most > 1 else [1]
-        )
+        fewest = {ceil_div(self.sketch.layers, layout.pp * n) for n in range(1, most + 1)}
+        virtuals = sorted(fewest | {1}) if most > 1 else [1]
         sizes = [n for n in divisors(rows) if not rest and self.given.get("mbs") in (None, n)]
         return self.sketch.guesses(layout, [vp] if (vp := self.given.get("vp")) else virtuals, sizes)
 
